@@ -1,0 +1,66 @@
+/* The daemon's settings: defaults, then the config file, then flags. */
+#pragma once
+
+#include "base/role.h"
+#include "base/text.h"
+
+enum { ST_DEVICE_CPU = -1 }; /* otherwise a device is a CUDA ordinal */
+
+typedef enum { ST_DEVICES_AUTO, ST_DEVICES_CPU, ST_DEVICES_CUDA } st_device_choice;
+typedef enum { ST_PRECISION_AUTO, ST_PRECISION_BF16, ST_PRECISION_FP16 } st_precision;
+
+typedef struct {
+    st_role role;
+    int32_t *devices; /* one a rank */
+    uint32_t tensor_parallel, pipeline_parallel;
+} st_worker_config;
+
+typedef struct {
+    char *model, *served_name;
+    st_device_choice device;
+    st_precision dtype;
+    bool dummy_weights;
+    uint32_t max_context; /* 0: the lesser of the model's limit and the smallest pool */
+    struct {
+        char *host;
+        uint32_t port;
+    } listen;
+    bool workers_named; /* false until the file, the flags or the front's default names them */
+    st_worker_config *workers;
+    uint32_t worker_count;
+    struct {
+        uint32_t block_tokens;
+        double memory_fraction;
+        uint32_t blocks; /* 0: sized from memory */
+        double host_gib;
+        bool prefix_reuse;
+    } cache;
+    struct {
+        uint32_t rows;      /* the most new tokens in one step; 0: the back end's default */
+        uint32_t sequences; /* the most sequences running on one worker; 0: likewise */
+    } batch;
+    struct {
+        bool portable; /* use the portable CUDA tier on Hopper too */
+    } cuda;
+    struct {
+        uint32_t threads; /* for each worker; 0: from the cores available */
+    } cpu;
+    struct {
+        bool enabled;            /* false asks for throughput alone */
+        double ttft_ms, tpot_ms; /* 0: from one sequence's measured step */
+    } slo;
+    struct {
+        uint64_t body_bytes, buffered_bytes;
+        uint32_t connections, queued_requests, choices;
+        double queue_timeout_s;
+    } limits;
+    double shutdown_timeout_s;
+} st_config;
+
+/* Reads a config from JSON text, as st_config_write gives it to a worker. */
+bool st_config_parse(st_config *config, st_str text, st_error *error);
+
+/* Writes every setting, as JSON that st_config_parse reads back to the same config. */
+void st_config_write(const st_config *config, st_buf *out);
+
+void st_config_free(st_config *config);

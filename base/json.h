@@ -1,0 +1,58 @@
+/* Reading and writing JSON. cJSON builds the trees, behind one strict pre-scan that bounds depth
+ * and element count, checks UTF-8, protects NULs and keeps each number's source text. */
+#pragma once
+
+#include "base/text.h"
+
+typedef struct cJSON st_json;
+
+typedef enum {
+    ST_JSON_NULL,
+    ST_JSON_BOOL,
+    ST_JSON_NUMBER,
+    ST_JSON_STRING,
+    ST_JSON_ARRAY,
+    ST_JSON_OBJECT,
+} st_json_type;
+
+typedef struct {
+    uint32_t max_depth;  /* 0 means 64 */
+    size_t max_elements; /* 0 means no bound */
+    bool relaxed;        /* for files that people edit: comments and trailing commas */
+    bool unique_keys;    /* a repeated key is an error; otherwise st_json_get finds the last */
+} st_json_options;
+
+/* A byte-order mark is skipped, and a lone surrogate becomes U+FFFD. An error gives the line and
+ * column. Safe on any thread. */
+st_json *st_json_parse(st_str text, st_json_options options, st_error *error);
+/* The same for a file, whose path the error names. */
+st_json *st_json_parse_file(const char *path, st_json_options options, st_error *error);
+void st_json_free(st_json *root);
+
+/* Every reader takes NULL, which reads as a JSON null, so look-ups chain. */
+st_json_type st_json_type_of(const st_json *value);
+const char *st_json_type_name(st_json_type type); /* "a string", "an array"... for messages */
+
+/* NULL when `object` is not one, lacks the key, or holds null there. Takes linear time. */
+const st_json *st_json_get(const st_json *object, const char *key);
+size_t st_json_count(const st_json *container);
+const st_json *st_json_first(const st_json *container);
+const st_json *st_json_next(const st_json *member);
+st_str st_json_key(const st_json *member);
+
+#define ST_JSON_FOREACH(member, container)                                                         \
+    for (const st_json *member = st_json_first(container); member; member = st_json_next(member))
+
+/* Each returns false, leaving `out` alone, when the value is not of its type. A string is followed
+ * by a NUL and lives as long as the tree. An integer is exact in 64 bits, and may be written 3.0.
+ */
+bool st_json_bool(const st_json *value, bool *out);
+bool st_json_integer(const st_json *value, int64_t *out);
+bool st_json_number(const st_json *value, double *out);
+bool st_json_string(const st_json *value, st_str *out);
+
+/* Writes a quoted string; bytes that are not UTF-8 become U+FFFD. */
+void st_json_write_string(st_buf *buf, st_str text);
+/* Each writes digits that read back as the same value, or null for one that is not finite. */
+void st_json_write_double(st_buf *buf, double value);
+void st_json_write_float(st_buf *buf, float value);

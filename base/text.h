@@ -1,0 +1,51 @@
+/* Text is a pointer and a length, and may hold NULs. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* Bytes that somebody else owns. */
+typedef struct {
+    const char *data;
+    size_t length;
+} st_str;
+
+#define ST_STR(literal) ((st_str){"" literal, sizeof(literal) - 1})
+/* The arguments for a "%.*s". */
+#define ST_STR_ARGS(text) (int)(text).length, (text).data
+
+st_str st_str_from(const char *terminated);
+bool st_str_equal(st_str a, st_str b);
+bool st_str_is(st_str text, const char *terminated);
+/* A NUL-terminated copy, to be released with free(). */
+char *st_str_copy(st_str text);
+/* A formatted string, to be released with free(). */
+ST_PRINTF(1) char *st_format(const char *format, ...);
+
+/* The name among `names` that `text` is most likely a slip for. `count` is at least 1. */
+const char *st_str_nearest(st_str text, const char *const *names, size_t count);
+
+/* Bytes that grow; zero-initialise it. Once anything is appended, a NUL follows the last byte. */
+typedef struct {
+    char *data;
+    size_t length, capacity;
+} st_buf;
+
+void st_buf_append(st_buf *buf, const void *bytes, size_t length);
+void st_buf_append_str(st_buf *buf, st_str text);
+void st_buf_puts(st_buf *buf, const char *terminated);
+ST_PRINTF(2) void st_buf_printf(st_buf *buf, const char *format, ...);
+/* Room for `length` more bytes, which the caller writes and then counts with st_buf_commit. */
+char *st_buf_reserve(st_buf *buf, size_t length);
+void st_buf_commit(st_buf *buf, size_t length);
+/* Drops the first `length` bytes. */
+void st_buf_consume(st_buf *buf, size_t length);
+void st_buf_clear(st_buf *buf);
+st_str st_buf_str(const st_buf *buf);
+void st_buf_free(st_buf *buf);
+
+/* Appends a whole file, refusing one larger than `max_bytes`. */
+bool st_buf_read_file(st_buf *buf, const char *path, size_t max_bytes, st_error *error);

@@ -1,0 +1,40 @@
+/* A CUDA device, as the files of this back end see it. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "base/memory.h"
+#include "kernels/kernels.h"
+}
+
+namespace st {
+
+struct Blas;
+
+struct Device : st_device {
+    int ordinal;
+    int multiprocessors;
+    size_t shared_bytes; /* the most that one block may have */
+    bool sm90;           /* the tuned tier is in use */
+    cudaStream_t stream;
+    Blas *blas;
+    bool failed;
+    st_error failure;
+};
+
+inline Device *cuda_device(st_device *device) {
+    return static_cast<Device *>(device);
+}
+
+/* For the queueing thread: keeps the device's first failure, naming `what`. True on success. */
+bool check(Device *device, cudaError_t status, const char *what);
+
+/* For any thread: fills `error` on failure. True on success. */
+bool succeeded(cudaError_t status, const char *what, st_error *error);
+
+/* Device memory and mapped, pinned host memory, with an error that gives the sizes. */
+void *device_alloc(st_device *device, size_t bytes, st_error *error);
+void *host_alloc(st_device *device, size_t bytes, st_error *error);
+
+} // namespace st

@@ -1,0 +1,177 @@
+/* The one table of operations and device calls that every back end fills in.
+ *
+ * Operations are queued, run in order, and return at once; their arguments are copied. They cannot
+ * fail on the spot: a device keeps its first failure, skips what follows, and reports it from
+ * `event_wait` and `finish`. One thread queues work. Activations are row-major, in the device's
+ * 16-bit type; sums and softmax are fp32. */
+#pragma once
+
+#include "base/error.h"
+#include "base/sampling.h"
+#include "base/tensor.h"
+#include "kernels/kv_cache.h"
+#include "kernels/link.h"
+
+typedef struct st_event st_event;     /* a point in the device's queue */
+typedef struct st_matrix st_matrix;   /* weights, in whatever layout the back end likes */
+typedef struct st_step st_step;       /* the device's copy of a batch, and scratch memory */
+typedef struct st_sampler st_sampler; /* for each slot: the last token, penalty counts, biases */
+
+/* The most steps that may be queued and unfinished, counting the one being queued. */
+enum { ST_STEPS_IN_FLIGHT = 2 };
+
+/* A linear layer, with the RMS norm that comes before it, if any. */
+typedef struct {
+    st_tensor parts[3];  /* stacked by rows: {query, key, value}, {gate, up}, or just one */
+    st_tensor biases[3]; /* for all parts or for none */
+    uint32_t part_count;
+    st_tensor norm; /* its gain; no rows for none */
+    float norm_epsilon;
+    bool embedding; /* `embed` will read it too */
+} st_matrix_spec;
+
+/* Everything that bounds a step. Widths are multiples of 8. */
+typedef struct {
+    uint32_t max_rows, max_sequences, max_outputs, max_context;
+    uint32_t hidden, intermediate, vocabulary, heads, kv_heads, head_dim, block_tokens;
+    const float *rope_frequencies; /* head_dim / 2 of them; angles are fp32 products */
+    float rope_magnitude;
+} st_step_spec;
+
+/* One sequence's part in a step. Its rows follow those of the sequence before it. */
+typedef struct {
+    uint32_t cached;        /* tokens already in the cache; the first new one has this position */
+    uint32_t rows;          /* new tokens, at least 1 */
+    uint32_t outputs;       /* how many of its last rows need logits */
+    const int32_t *tokens;  /* NULL: its one row is the token last sampled for `slot` */
+    uint32_t slot;          /* in the sampler */
+    const uint32_t *blocks; /* enough for cached + rows tokens */
+} st_batch_sequence;
+
+/* The row counts that a forward pass runs with. A back end may pad them, up to the spec's bounds,
+ * with rows that touch no sequence. */
+typedef struct {
+    uint32_t rows, outputs;
+} st_step_shape;
+
+typedef void st_forward_fn(void *context, st_step_shape shape);
+
+/* What a sampler slot must know of a sequence that starts or resumes there. */
+typedef struct {
+    const int32_t *tokens; /* prompt, then output so far; NULL when it has no penalties */
+    uint32_t token_count, prompt_count;
+    const st_logit_bias *biases;
+    uint32_t bias_count;
+} st_sampler_history;
+
+typedef struct {
+    st_sampling sampling;
+    uint32_t slot;
+    uint32_t position; /* of the token being drawn; with seed and choice, it keys the generator */
+} st_sample_request;
+
+enum { ST_TOKEN_NOT_FINITE = -1 };
+
+typedef struct {
+    int32_t token; /* ST_TOKEN_NOT_FINITE if any logit was; the slot's last token is then 0 */
+    float logprob;
+    st_token_logprob top[ST_MAX_TOP_LOGPROBS]; /* likeliest first */
+} st_sample_result;
+
+typedef struct {
+    uint64_t total_bytes, free_bytes;
+} st_memory_info;
+
+typedef struct {
+    void (*close)(st_device *device);
+    st_memory_info (*memory_info)(st_device *device);
+
+    /* Memory. `alloc` gives the device's, not cleared; `host_alloc` gives host memory that the
+     * device can write. `upload`, `download` and every release first wait for the queue. */
+    void *(*alloc)(st_device *device, size_t bytes, st_error *error);
+    void (*free)(st_device *device, void *memory);
+    void *(*host_alloc)(st_device *device, size_t bytes, st_error *error);
+    void (*host_free)(st_device *device, void *memory);
+    void (*upload)(st_device *device, void *to, const void *from, size_t bytes);
+    void (*download)(st_device *device, void *to, const void *from, size_t bytes);
+
+    /* Waiting. `event_wait` may be called on any thread. */
+    st_event *(*event_create)(st_device *device);
+    void (*event_free)(st_device *device, st_event *event);
+    void (*event_record)(st_device *device, st_event *event);
+    bool (*event_wait)(st_device *device, st_event *event, st_error *error);
+    bool (*finish)(st_device *device, st_error *error);
+
+    /* The spec's tensors are not needed once this returns. */
+    st_matrix *(*matrix_create)(st_device *device, const st_matrix_spec *spec, st_error *error);
+    void (*matrix_free)(st_device *device, st_matrix *matrix);
+
+    /* Refuses, by name, a shape that the back end cannot run. */
+    st_step *(*step_create)(st_device *device, const st_step_spec *spec, st_error *error);
+    void (*step_free)(st_step *step);
+    /* Makes this the batch that the operations below work on. Put one-row sequences first. */
+    st_step_shape (*step_load)(st_step *step, const st_batch_sequence *sequences, uint32_t count);
+    /* Lets the back end record `forward` for the shapes that it will replay. Nothing is run. */
+    void (*step_record)(st_step *step, st_forward_fn *forward, void *context);
+    /* Calls `forward` with the loaded batch's shape, or replays its recording. */
+    void (*step_run)(st_step *step, st_forward_fn *forward, void *context);
+
+    /* x[rows][hidden] = the table's row for each token. */
+    void (*embed)(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler);
+    /* Projects norm(x), rotates queries and keys, and writes keys and values to the cache. */
+    void (*project_qkv)(st_step *step, void *queries, const st_kv_cache *cache, uint32_t layer,
+                        const void *x, const st_matrix *qkv);
+    /* Causal attention of queries[rows][heads][head_dim] over the cache, scaled by head_dim^-1/2.
+     */
+    void (*attend)(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer);
+    /* out[outputs][width] = the rows of in[rows][width] that need logits. */
+    void (*gather_outputs)(st_step *step, void *out, const void *in, uint32_t width);
+    /* x += in · Wᵀ */
+    void (*project_add)(st_step *step, void *x, const void *in, const st_matrix *matrix,
+                        uint32_t rows);
+    /* out = silu(norm(x) · gateᵀ) * (norm(x) · upᵀ) */
+    void (*project_gated)(st_step *step, void *out, const void *x, const st_matrix *gate_up,
+                          uint32_t rows);
+    /* logits[rows][vocabulary] = norm(x) · Wᵀ. The vocabulary may be any size. */
+    void (*project_logits)(st_step *step, float *logits, const void *x, const st_matrix *head,
+                           uint32_t rows);
+
+    st_sampler *(*sampler_create)(st_device *device, uint32_t slots, uint32_t vocabulary,
+                                  st_error *error);
+    void (*sampler_free)(st_sampler *sampler);
+    /* Queued like an operation; needed before a sequence's first draw in a slot. */
+    void (*sampler_reset)(st_sampler *sampler, uint32_t slot, const st_sampler_history *history);
+    /* Draws from each row of `logits`, which it may overwrite, and counts the token in its slot.
+     * The slots are distinct, and `results` is from `host_alloc`. */
+    void (*sample)(st_sampler *sampler, st_sample_result *results, float *logits,
+                   const st_sample_request *requests, uint32_t count);
+
+    const st_link_calls *link;
+} st_kernels;
+
+/* The first member of each back end's own device. */
+struct st_device {
+    const st_kernels *kernels;
+    const char *backend; /* "cuda-sm90", "cuda" or "cpu" */
+    char name[256];      /* the card, or the instruction set and thread count */
+    st_dtype dtype;
+};
+
+typedef struct {
+    st_dtype dtype;
+    uint32_t threads;
+    const char *instruction_set; /* NULL: the best that the processor has */
+} st_cpu_options;
+
+typedef struct {
+    st_dtype dtype;
+    int ordinal;
+    bool portable; /* leave the sm90 tier unused */
+} st_cuda_options;
+
+st_device *st_cpu_open(st_cpu_options options, st_error *error);
+
+/* Both load the driver, and both work in a build or on a machine without it: they say so. */
+uint32_t st_cuda_count(st_error *why_none);
+st_device *st_cuda_open(st_cuda_options options, st_error *error);

@@ -1,0 +1,15 @@
+/* From what the user calls a model to a folder on disk, through the Hugging Face cache. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/error.h"
+
+typedef struct {
+    bool weights;              /* false fetches only the config and the tokenizer */
+    const atomic_bool *cancel; /* optional: another thread sets it to end a download */
+} st_hub_options;
+
+/* Returns `name` if it is a folder, else its snapshot in the cache, downloading what is missing
+ * with progress on stderr. It blocks. Release the result with free(). */
+char *st_hub_resolve(const char *name, st_hub_options options, st_error *error);

@@ -1,0 +1,19 @@
+/* A completion's text as its tokens arrive. Bytes are held back while they may be part of a
+ * character or of a stop string. The worker runs one to decide stops and the front runs one to make
+ * the text, so the two cannot disagree. */
+#pragma once
+
+#include "base/text.h"
+
+typedef struct st_completion st_completion;
+
+/* Copies the stop strings, which are valid UTF-8 and not empty. */
+st_completion *st_completion_create(const st_str *stops, uint32_t stop_count);
+void st_completion_free(st_completion *completion);
+
+/* Takes one token's bytes and appends to `text` (unless NULL) what is now certain, as valid UTF-8.
+ * Returns true when a stop string is complete; it and all after it are left out. */
+bool st_completion_push(st_completion *completion, st_str bytes, st_buf *text);
+
+/* Appends what is still held, with U+FFFD for an unfinished character; nothing after a stop. */
+void st_completion_finish(st_completion *completion, st_buf *text);

@@ -1,0 +1,167 @@
+/* What the front and a worker say to each other, in frames over one stream socket. The front ends a
+ * worker by closing it. Decoding checks every length and count, so a bad frame is an error. */
+#pragma once
+
+#include "base/sampling.h"
+#include "base/text.h"
+
+/* One run of a sequence. The attempt rises each time the front resubmits it after a fault, and
+ * whatever names an older attempt is dropped. Ids are never reused. */
+typedef struct {
+    uint64_t id;
+    uint32_t attempt;
+} st_sequence_key;
+
+/* One life of a worker: the incarnation rises at each restart, from 1. All zero means none. */
+typedef struct {
+    uint32_t index, incarnation;
+} st_worker_key;
+
+/* All that is needed to run a sequence, or to resume it anywhere. */
+typedef struct {
+    const int32_t *tokens; /* the prompt, then the tokens generated so far */
+    uint32_t token_count, prompt_count;
+    uint32_t max_tokens; /* counted from the prompt's end; more than are generated so far */
+    st_sampling sampling;
+    const st_logit_bias *biases; /* distinct tokens */
+    uint32_t bias_count;
+    const int32_t *stop_tokens; /* end-of-sequence ids included, unless they are ignored */
+    uint32_t stop_token_count;
+    const st_str *stops;
+    uint32_t stop_count;
+} st_record;
+
+/* Front to worker, once and first. */
+typedef struct {
+    st_worker_key worker;
+    st_str config;       /* from st_config_write; the worker is config.workers[worker.index] */
+    st_str model_folder; /* on disk by now */
+} st_setup_message;
+
+/* Worker to front, once its weights are loaded and its pool is sized. */
+typedef struct {
+    st_str backend;   /* "cuda-sm90", "cuda" or "cpu" */
+    st_str transport; /* "nccl" or "socket" */
+    st_str address;   /* where peers reach it; opaque to the front */
+    uint32_t blocks;
+} st_loaded_message;
+
+/* Front to a prefill worker: open a link to this decode worker. It is answered by LINK. */
+typedef struct {
+    st_worker_key peer;
+    st_str address;
+} st_connect_message;
+
+/* Worker to front: the link asked for is up, or it failed or was lost (and may be asked for again).
+ * Front to worker, with `up` false: that peer is dead, so drop the link and all that waits on it.
+ */
+typedef struct {
+    st_worker_key peer;
+    bool up;
+} st_link_message;
+
+/* Front to worker: run this sequence.
+ * - With `hand_to`, the worker emits one token, and unless that ends the sequence keeps its blocks
+ *   until that peer has taken them, the link is lost or the sequence is cancelled.
+ * - On that token the front submits the record, now one token longer and with the same key, to the
+ *   decode worker with `take_from`. If the blocks cannot come, that worker recomputes them.
+ * - With neither, the worker runs it to the end, whatever its role. */
+typedef struct {
+    st_sequence_key key;
+    st_worker_key hand_to, take_from;
+    st_record record;
+} st_submit_message;
+
+typedef enum {
+    ST_FINISH_NONE,
+    ST_FINISH_STOP, /* this token is a stop token, or completes a stop string */
+    ST_FINISH_LENGTH,
+    ST_FINISH_NOT_FINITE, /* the logits held NaN or infinity; there is no token */
+} st_finish;
+
+typedef struct {
+    st_sequence_key key;
+    int32_t token;
+    st_finish finish;
+    float logprob;      /* if asked for */
+    uint32_t top_count; /* its share of the report's `tops`, which follow the tokens' order */
+} st_token_report;
+
+/* The lifetime events that only a worker can time. One may repeat after a preemption or a fault,
+ * and the front keeps the first. */
+typedef enum {
+    ST_EVENT_CONTEXT_BEGIN,
+    ST_EVENT_CONTEXT_END,
+    ST_EVENT_MIGRATION_BEGIN,
+    ST_EVENT_MIGRATION_END,
+    ST_EVENT_DECODING_BEGIN,
+} st_event_type;
+
+typedef struct {
+    st_sequence_key key;
+    st_event_type type;
+    double epoch_s;
+} st_event_report;
+
+typedef struct {
+    uint32_t blocks_free, blocks_cached, blocks_used;
+    uint32_t running, waiting;
+    uint64_t preemptions;                                         /* since the worker started */
+    uint64_t migrated_sequences, migrated_blocks, migrated_bytes; /* received, likewise */
+} st_worker_stats;
+
+/* Worker to front: after each step, and whenever the stats have changed without one. Events are
+ * applied before tokens. */
+typedef struct {
+    st_worker_stats stats;
+    const st_event_report *events;
+    uint32_t event_count;
+    const st_token_report *tokens;
+    uint32_t token_count;
+    const st_token_logprob *tops;
+    uint32_t top_count;
+} st_report_message;
+
+typedef enum {
+    ST_MESSAGE_SETUP,
+    ST_MESSAGE_LOADED,
+    ST_MESSAGE_FAILED, /* worker to front: why it is about to exit */
+    ST_MESSAGE_CONNECT,
+    ST_MESSAGE_LINK,
+    ST_MESSAGE_SUBMIT,
+    ST_MESSAGE_CANCEL, /* front to each worker that may hold the sequence; not answered */
+    ST_MESSAGE_REPORT,
+    ST_MESSAGE_HEARTBEAT, /* worker to front, every ST_HEARTBEAT_MS from SETUP on, however busy */
+} st_message_type;
+
+enum { ST_HEARTBEAT_MS = 500 };
+
+typedef struct {
+    st_message_type type;
+    union {
+        st_setup_message setup;
+        st_loaded_message loaded;
+        st_str failed;
+        st_connect_message connect;
+        st_link_message link;
+        st_submit_message submit;
+        st_sequence_key cancel;
+        st_report_message report;
+    };
+} st_message;
+
+/* Appends one frame. */
+void st_message_encode(st_buf *out, const st_message *message);
+
+/* Cuts a byte stream into messages. */
+typedef struct st_message_reader st_message_reader;
+
+typedef enum { ST_READ_MESSAGE, ST_READ_MORE, ST_READ_ERROR } st_read_status;
+
+st_message_reader *st_message_reader_create(void);
+void st_message_reader_free(st_message_reader *reader);
+void st_message_reader_feed(st_message_reader *reader, const void *bytes, size_t length);
+
+/* What the message points to lives until the next call on the reader. */
+st_read_status st_message_reader_next(st_message_reader *reader, st_message *message,
+                                      st_error *error);
