@@ -1,4 +1,4 @@
-/* Reading and writing JSON. cJSON builds the trees, behind one strict pre-scan that bounds depth
+/* Reading and writing JSON. cJSON holds the trees, built by one strict scan that bounds depth
  * and element count, checks UTF-8, protects NULs and keeps each number's source text. */
 #pragma once
 
@@ -50,6 +50,8 @@ bool st_json_bool(const st_json *value, bool *out);
 bool st_json_integer(const st_json *value, int64_t *out);
 bool st_json_number(const st_json *value, double *out);
 bool st_json_string(const st_json *value, st_str *out);
+/* A number as it was written, which tells 1.0 from 1. */
+bool st_json_number_source(const st_json *value, st_str *out);
 
 /* Writes a quoted string; bytes that are not UTF-8 become U+FFFD. */
 void st_json_write_string(st_buf *buf, st_str text);
