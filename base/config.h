@@ -11,8 +11,8 @@ typedef enum { ST_PRECISION_AUTO, ST_PRECISION_BF16, ST_PRECISION_FP16 } st_prec
 
 typedef struct {
     st_role role;
-    int32_t *devices; /* one a rank */
-    uint32_t tensor_parallel, pipeline_parallel;
+    int32_t *devices; /* one a rank; NULL until the worker is placed */
+    uint32_t device_count, tensor_parallel, pipeline_parallel;
 } st_worker_config;
 
 typedef struct {
@@ -28,6 +28,7 @@ typedef struct {
     bool workers_named; /* false until the file, the flags or the front's default names them */
     st_worker_config *workers;
     uint32_t worker_count;
+    uint32_t tensor_parallel, pipeline_parallel; /* for workers that state none; 0: not stated */
     struct {
         uint32_t block_tokens;
         double memory_fraction;
@@ -54,6 +55,12 @@ typedef struct {
         uint32_t connections, queued_requests, choices;
         double queue_timeout_s;
     } limits;
+    struct {
+        char *api_key_file, *admin_key_file;
+    } auth;
+    struct {
+        char *listen, *secret_file;
+    } cluster;
     double shutdown_timeout_s;
 } st_config;
 
@@ -62,5 +69,13 @@ bool st_config_parse(st_config *config, st_str text, st_error *error);
 
 /* Writes every setting, as JSON that st_config_parse reads back to the same config. */
 void st_config_write(const st_config *config, st_buf *out);
+
+/* Whether the workers' devices depend on this machine's GPUs, which must then be counted. */
+bool st_config_needs_gpu_count(const st_config *config);
+
+/* Names the default workers if none are named, and gives every worker its devices: the machine's
+ * `gpu_count` GPUs in turn, or the CPU if there are none. Fails when `device` is cuda and there is
+ * no GPU, or when a worker names a GPU past the last. */
+bool st_config_place_workers(st_config *config, uint32_t gpu_count, st_error *error);
 
 void st_config_free(st_config *config);
