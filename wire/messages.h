@@ -134,7 +134,7 @@ typedef enum {
     ST_MESSAGE_HEARTBEAT, /* worker to front, every ST_HEARTBEAT_MS from SETUP on, however busy */
 } st_message_type;
 
-enum { ST_HEARTBEAT_MS = 500 };
+enum { ST_HEARTBEAT_MS = 500, ST_MAX_FRAME_BYTES = 1 << 28 };
 
 typedef struct {
     st_message_type type;

@@ -1,0 +1,306 @@
+/* A frame is a 32-bit length, then a type and its fields, little-endian and unpadded. Each message
+ * is described once, by a function that writes or reads it as the codec says. */
+#include "wire/messages.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are copied as they lie");
+
+enum { MAX_ARRAYS = 4 }; /* in one message */
+
+typedef ST_VECTOR(char) array_memory;
+
+struct st_message_reader {
+    st_buf bytes;
+    size_t consumed;
+    array_memory arrays[MAX_ARRAYS]; /* aligned homes for the last message's arrays */
+};
+
+typedef struct {
+    st_buf *out; /* NULL when reading */
+    const char *next;
+    size_t left;
+    array_memory *arrays;
+    bool malformed;
+} codec;
+
+static const char *take(codec *c, size_t length) {
+    if (length > c->left) {
+        c->malformed = true;
+        return NULL;
+    }
+    c->next += length;
+    c->left -= length;
+    return c->next - length;
+}
+
+static inline void code_bytes(codec *c, void *value, size_t length) {
+    if (length == 0)
+        return;
+    if (c->out) {
+        if (c->out->capacity - c->out->length <= length)
+            st_buf_reserve(c->out, length);
+        memcpy(c->out->data + c->out->length, value, length);
+        c->out->length += length;
+        return;
+    }
+    const char *from = take(c, length);
+    if (from)
+        memcpy(value, from, length);
+    else
+        memset(value, 0, length);
+}
+
+#define CODE(c, field) code_bytes(c, &(field), sizeof(field))
+
+/* An enumerator or a flag, from 0 to `last`. */
+static uint8_t code_choice(codec *c, unsigned value, unsigned last) {
+    uint8_t choice = (uint8_t)value;
+    CODE(c, choice);
+    c->malformed |= choice > last;
+    return choice > last ? 0 : choice;
+}
+
+static void code_text(codec *c, st_str *text) {
+    uint32_t length = (uint32_t)text->length;
+    CODE(c, length);
+    if (c->out) {
+        code_bytes(c, (void *)text->data, length);
+        return;
+    }
+    text->data = take(c, length);
+    text->length = text->data ? length : 0;
+}
+
+/* Codes an array's count and returns its items. An item takes at least `coded_bytes` of the frame,
+ * so a count cannot claim more memory than a small multiple of the frame's size. */
+static void *code_count(codec *c, const void *items, uint32_t *count, size_t item_bytes,
+                        size_t coded_bytes) {
+    CODE(c, *count);
+    if (c->out)
+        return (void *)items;
+    if (*count > c->left / coded_bytes) {
+        c->malformed = true;
+        *count = 0;
+    }
+    array_memory *memory = c->arrays++;
+    memory->items = st_grow(memory->items, &memory->capacity, *count * item_bytes, 1);
+    return memset(memory->items, 0, *count * item_bytes);
+}
+
+/* An array whose items have no padding. */
+static const void *code_array(codec *c, const void *items, uint32_t *count, size_t item_bytes) {
+    void *coded = code_count(c, items, count, item_bytes, item_bytes);
+    code_bytes(c, coded, *count * item_bytes);
+    return coded;
+}
+
+static void code_sequence_key(codec *c, st_sequence_key *key) {
+    CODE(c, key->id);
+    CODE(c, key->attempt);
+}
+
+static void code_worker_key(codec *c, st_worker_key *key) {
+    CODE(c, key->index);
+    CODE(c, key->incarnation);
+}
+
+static void code_sampling(codec *c, st_sampling *sampling) {
+    CODE(c, sampling->seed);
+    CODE(c, sampling->choice);
+    CODE(c, sampling->temperature);
+    CODE(c, sampling->top_p);
+    CODE(c, sampling->min_p);
+    CODE(c, sampling->top_k);
+    CODE(c, sampling->presence_penalty);
+    CODE(c, sampling->frequency_penalty);
+    CODE(c, sampling->repetition_penalty);
+    CODE(c, sampling->logprobs);
+}
+
+static bool record_is_sound(const st_record *record) {
+    for (uint32_t i = 0; i < record->stop_count; i++)
+        if (record->stops[i].length == 0)
+            return false;
+    return record->prompt_count > 0 && record->prompt_count <= record->token_count &&
+           record->token_count - record->prompt_count < record->max_tokens &&
+           record->bias_count <= ST_MAX_LOGIT_BIASES && record->sampling.logprobs >= -1 &&
+           record->sampling.logprobs <= ST_MAX_TOP_LOGPROBS;
+}
+
+static void code_record(codec *c, st_record *record) {
+    record->tokens = code_array(c, record->tokens, &record->token_count, sizeof(int32_t));
+    CODE(c, record->prompt_count);
+    CODE(c, record->max_tokens);
+    code_sampling(c, &record->sampling);
+    record->biases = code_array(c, record->biases, &record->bias_count, sizeof(st_logit_bias));
+    record->stop_tokens =
+        code_array(c, record->stop_tokens, &record->stop_token_count, sizeof(int32_t));
+    st_str *stops =
+        code_count(c, record->stops, &record->stop_count, sizeof *stops, sizeof(uint32_t));
+    for (uint32_t i = 0; i < record->stop_count; i++)
+        code_text(c, &stops[i]);
+    record->stops = stops;
+    c->malformed |= !record_is_sound(record);
+}
+
+static void code_stats(codec *c, st_worker_stats *stats) {
+    CODE(c, stats->blocks_free);
+    CODE(c, stats->blocks_cached);
+    CODE(c, stats->blocks_used);
+    CODE(c, stats->running);
+    CODE(c, stats->waiting);
+    CODE(c, stats->preemptions);
+    CODE(c, stats->migrated_sequences);
+    CODE(c, stats->migrated_blocks);
+    CODE(c, stats->migrated_bytes);
+}
+
+static void code_events(codec *c, st_report_message *report) {
+    enum { CODED_BYTES = 21 };
+    st_event_report *events =
+        code_count(c, report->events, &report->event_count, sizeof *events, CODED_BYTES);
+    for (uint32_t i = 0; i < report->event_count; i++) {
+        st_event_report event = events[i];
+        code_sequence_key(c, &event.key);
+        event.type = code_choice(c, event.type, ST_EVENT_DECODING_BEGIN);
+        CODE(c, event.epoch_s);
+        if (!c->out)
+            events[i] = event;
+    }
+    report->events = events;
+}
+
+/* Returns how many tops the tokens claim. */
+static uint64_t code_tokens(codec *c, st_report_message *report) {
+    enum { CODED_BYTES = 22 };
+    st_token_report *tokens =
+        code_count(c, report->tokens, &report->token_count, sizeof *tokens, CODED_BYTES);
+    uint64_t tops = 0;
+    for (uint32_t i = 0; i < report->token_count; i++) {
+        st_token_report token = tokens[i];
+        code_sequence_key(c, &token.key);
+        CODE(c, token.token);
+        token.finish = code_choice(c, token.finish, ST_FINISH_NOT_FINITE);
+        CODE(c, token.logprob);
+        token.top_count = code_choice(c, token.top_count, ST_MAX_TOP_LOGPROBS);
+        tops += token.top_count;
+        if (!c->out)
+            tokens[i] = token;
+    }
+    report->tokens = tokens;
+    return tops;
+}
+
+static void code_report(codec *c, st_report_message *report) {
+    code_stats(c, &report->stats);
+    code_events(c, report);
+    uint64_t tops = code_tokens(c, report);
+    report->tops = code_array(c, report->tops, &report->top_count, sizeof(st_token_logprob));
+    c->malformed |= tops != report->top_count;
+}
+
+static void code_message(codec *c, st_message *message) {
+    message->type = code_choice(c, message->type, ST_MESSAGE_HEARTBEAT);
+    switch (message->type) {
+    case ST_MESSAGE_SETUP:
+        code_worker_key(c, &message->setup.worker);
+        code_text(c, &message->setup.config);
+        code_text(c, &message->setup.model_folder);
+        break;
+    case ST_MESSAGE_LOADED:
+        code_text(c, &message->loaded.backend);
+        code_text(c, &message->loaded.transport);
+        code_text(c, &message->loaded.address);
+        CODE(c, message->loaded.blocks);
+        break;
+    case ST_MESSAGE_FAILED:
+        code_text(c, &message->failed);
+        break;
+    case ST_MESSAGE_CONNECT:
+        code_worker_key(c, &message->connect.peer);
+        code_text(c, &message->connect.address);
+        break;
+    case ST_MESSAGE_LINK:
+        code_worker_key(c, &message->link.peer);
+        message->link.up = code_choice(c, message->link.up, true);
+        break;
+    case ST_MESSAGE_SUBMIT:
+        code_sequence_key(c, &message->submit.key);
+        code_worker_key(c, &message->submit.hand_to);
+        code_worker_key(c, &message->submit.take_from);
+        code_record(c, &message->submit.record);
+        break;
+    case ST_MESSAGE_CANCEL:
+        code_sequence_key(c, &message->cancel);
+        break;
+    case ST_MESSAGE_REPORT:
+        code_report(c, &message->report);
+        break;
+    case ST_MESSAGE_HEARTBEAT:
+        break;
+    }
+}
+
+void st_message_encode(st_buf *out, const st_message *message) {
+    codec c = {.out = out};
+    st_message copy = *message;
+    size_t start = out->length;
+    uint32_t length = 0;
+    CODE(&c, length);
+    code_message(&c, &copy);
+    length = (uint32_t)(out->length - start - sizeof length);
+    memcpy(out->data + start, &length, sizeof length);
+    st_buf_commit(out, 0);
+}
+
+st_message_reader *st_message_reader_create(void) {
+    return st_alloc(1, sizeof(st_message_reader));
+}
+
+void st_message_reader_free(st_message_reader *reader) {
+    if (!reader)
+        return;
+    st_buf_free(&reader->bytes);
+    for (size_t i = 0; i < MAX_ARRAYS; i++)
+        free(reader->arrays[i].items);
+    free(reader);
+}
+
+void st_message_reader_feed(st_message_reader *reader, const void *bytes, size_t length) {
+    if (reader->consumed)
+        st_buf_consume(&reader->bytes, reader->consumed);
+    reader->consumed = 0;
+    st_buf_append(&reader->bytes, bytes, length);
+}
+
+st_read_status st_message_reader_next(st_message_reader *reader, st_message *message,
+                                      st_error *error) {
+    uint32_t length = 0;
+    size_t available = reader->bytes.length - reader->consumed;
+    if (available < sizeof length)
+        return ST_READ_MORE;
+    const char *frame = reader->bytes.data + reader->consumed;
+    memcpy(&length, frame, sizeof length);
+    if (length > ST_MAX_FRAME_BYTES) {
+        st_error_set(error, "a frame claims %u bytes, and the limit is %d", length,
+                     ST_MAX_FRAME_BYTES);
+        return ST_READ_ERROR;
+    }
+    if (available - sizeof length < length)
+        return ST_READ_MORE;
+    codec c = {.next = frame + sizeof length, .left = length, .arrays = reader->arrays};
+    memset(message, 0, sizeof *message);
+    code_message(&c, message);
+    if (c.malformed || c.left > 0) {
+        st_error_set(error,
+                     "a frame of %u bytes is malformed; run one version of stserve throughout",
+                     length);
+        return ST_READ_ERROR;
+    }
+    reader->consumed += sizeof length + length;
+    return ST_READ_MESSAGE;
+}
