@@ -1,0 +1,53 @@
+"""The fixtures that every end-to-end test may use."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Server, workers  # noqa: E402
+from tiny_model import make_tiny_model  # noqa: E402
+
+
+def _folder_from(variable, holding):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} does not name {holding}")
+    folder = Path(os.environ[variable]).resolve()
+    assert folder.is_dir(), f"{variable} names {folder}, which is not a folder"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    """One prefill and one decode worker on the CPU, shared by a module's tests."""
+    with Server(tiny_model, {"workers": workers("prefill", "decode")}) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    return _folder_from("ST_TEST_DATA", "the folder of reference models and tokenizers")
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    return _folder_from("ST_TEST_DEFAULT_MODEL", "a folder with the default model")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The first GPU's name as a device."""
+    tool = shutil.which("nvidia-smi")
+    listed = subprocess.run([tool, "-L"], capture_output=True, check=False).stdout if tool else b""
+    if b"GPU 0" not in listed:
+        pytest.skip("there is no GPU")
+    return "cuda:0"
