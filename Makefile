@@ -1,49 +1,112 @@
-# Objects mirror the source tree under $(BUILD); each folder becomes one archive.
+# `make help` lists the commands. Objects mirror the source tree under $(BUILD), and each folder
+# becomes one archive, so a new source file needs no change here.
 BUILD ?= build
-CUDA ?= 1
-NVCC ?= nvcc
+DEPS ?= build/deps
 CFLAGS ?= -O2 -g
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Werror
-ST_CFLAGS = -std=c11 -D_GNU_SOURCE -I. -isystem build/deps/include -pthread -ffp-contract=off $(WARNINGS) $(SANITIZE) -MMD
-NVCCFLAGS = -std=c++17 -O3 -lineinfo -I. -MMD -Werror all-warnings -Xcompiler -Wall,-Wextra \
-    -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF2_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
-    -D__CUDA_NO_BFLOAT16_OPERATORS__ -D__CUDA_NO_BFLOAT162_OPERATORS__ -D__CUDA_NO_BFLOAT16_CONVERSIONS__
-LIBS = -Lbuild/deps/lib -Wl,--as-needed -luv -l:libllhttp.a -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto -lm -ldl
+MODEL ?= $(if $(CONFIG),,$(DEFAULT_MODEL))
+DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-sources = $(filter-out %/main.c kernels/cuda/%,$(shell find $(1) -name '*.c'))
-objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
-archives = $(patsubst %,$(BUILD)/lib/%.a,$(1))
-ifeq ($(CUDA),1)
-EXTRA_kernels = $(patsubst %.cu,$(BUILD)/obj/%.o,$(shell find kernels/cuda -name '*.cu'))
-LIBS += -L/usr/local/cuda/lib64 -lcudart_static -lstdc++ -lrt
-else
-EXTRA_kernels = $(BUILD)/obj/kernels/cuda/absent.o
+ifeq ($(MAKELEVEL),0)
+MAKEFLAGS += -j$(shell nproc)
 endif
-USES_base = base
-USES_wire = wire base
-USES_scheduler = scheduler base
-USES_models = models base
-USES_kernels = kernels base
-USES_engine = engine wire scheduler models kernels base
-USES_server = server wire scheduler models base
-
-all: $(BUILD)/stserve $(BUILD)/stctl
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+.DELETE_ON_ERROR:
 .SECONDARY:
 .SECONDEXPANSION:
+.PHONY: all run bench bundle clean help FORCE
+
+all: $(BUILD)/stserve $(BUILD)/stctl
+
+define HELP
+make          Build $(BUILD)/stserve and $(BUILD)/stctl, getting what is missing
+make run      Serve a small chat model; MODEL=, CONFIG= and ARGS= change that
+make test     Run every test that this machine can, plain and under ASan and UBSan
+make lint     Check warnings, format and style; FILES= checks only those
+make format   Format the sources
+make bench    Time the server beside PyTorch on a GPU; ARGS=--help lists the options
+make bundle   Copy the programs and their libraries to $(BUILD)/bundle, for another machine
+make clean    Remove what was built, and keep what was downloaded
+
+CUDA=0 leaves CUDA out, CUDA_ARCH="80 90" names the cards, BUILD= moves the output and V=1 shows
+each command. docs/building.md has the rest.
+endef
+
+help:
+	@: $(info $(HELP))
+
+# What each folder may include, and so links with.
+USES_base := base
+USES_wire := wire base
+USES_scheduler := scheduler base
+USES_models := models base
+USES_kernels := kernels base
+USES_engine := engine wire scheduler models kernels base
+USES_server := server wire scheduler models base
+USES_stctl := stctl scheduler models base
+FOLDERS := base wire scheduler models kernels engine server stctl
+
+# Contraction is off because the CPU back end promises the same bits however a step is batched.
+C_OPTIONS := -std=c11 -D_GNU_SOURCE -I. -isystem $(DEPS)/include -pthread -ffp-contract=off
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+    $(if $(filter 1,$(WERROR)),-Werror)
+COMPILE = $(CC) $(C_OPTIONS) $(CUDA_INCLUDES) $(WARNINGS) $(SANITIZE) $(CPPFLAGS) $(CFLAGS)
+# The old kind of rpath also serves the libraries' own needs, which `make bundle` relies on.
+LINK = $(CC) -pthread $(SANITIZE) $(LDFLAGS) -Wl,--as-needed,--disable-new-dtags,-rpath,'$$ORIGIN/lib'
+LIBS = -L$(DEPS)/lib -luv -lllhttp -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto $(CUDA_LIBS) -lm -ldl
+
+say = $(if $(filter 1,$(V)),,@echo '$(1) $(2)';)
+quote = '$(subst ','\'',$(1))'
+find = $(sort $(shell find $(1) $(2) 2>/dev/null))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(filter-out %/main.c kernels/cuda/%,$(call find,$(1),-name '*.c')))
+archives = $(patsubst %,$(BUILD)/lib/%.a,$(1))
+# Writes a line to the target only if it differs, so that a change of flags rebuilds what it must.
+record = mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call quote,$(1)) >$@
+
+include mk/cuda.mk mk/deps.mk mk/test.mk mk/lint.mk
+
+$(BUILD)/flags/c: FORCE
+	@$(call record,$(COMPILE) $(LDFLAGS))
+
+$(BUILD)/obj/%.o: %.c $(BUILD)/flags/c | $(DEPS)/build.ok
+	@mkdir -p $(@D)
+	$(call say,cc,$<) $(COMPILE) -MMD -MP -c -o $@ $<
+
+# The list of members is recorded, so that a deleted source leaves its archive.
+$(BUILD)/lib/%.members: FORCE
+	@$(call record,$(call objects,$*) $(EXTRA_$*))
+
+$(BUILD)/lib/%.a: $$(call objects,$$*) $$(EXTRA_$$*) $(BUILD)/lib/%.members
+	@rm -f $@ && $(AR) rcs $@ $(filter %.o,$^)
+
 $(BUILD)/stserve: $(BUILD)/obj/server/main.o $(call archives,server $(USES_engine))
-	$(CC) $(SANITIZE) -pthread -o $@ $^ $(LIBS)
-$(BUILD)/stctl: $(BUILD)/obj/stctl/main.o $(call archives,stctl scheduler models base)
-	$(CC) $(SANITIZE) -pthread -o $@ $^ $(LIBS)
-$(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*))
-	@mkdir -p $(@D)
-	$(CC) $(SANITIZE) -pthread -o $@ $^ -lcriterion $(LIBS)
-$(BUILD)/lib/%.a: $$(call objects,$$*) $$(EXTRA_$$*)
-	@mkdir -p $(@D)
-	@rm -f $@ && $(AR) rcs $@ $^
-$(BUILD)/obj/%.o: %.c
-	@mkdir -p $(@D)
-	$(CC) $(ST_CFLAGS) $(CFLAGS) -c -o $@ $<
-$(BUILD)/obj/%.o: %.cu
-	@mkdir -p $(@D)
-	$(NVCC) $(NVCCFLAGS) -gencode arch=compute_90a,code=sm_90a -c -o $@ $<
--include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
+$(BUILD)/stctl: $(BUILD)/obj/stctl/main.o $(call archives,$(USES_stctl))
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
+$(BUILD)/bench-kernels: $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard bench/kernels/*.c)) \
+    $(call archives,$(USES_kernels))
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
+-include $(call find,$(BUILD)/obj,-name '*.d')
+
+# Unless a config or a flag says which GPUs to use, only the first is visible.
+PLACED = $(CONFIG)$(filter --config% --devices% --prefill% --tensor-% --pipeline-% workers%,$(ARGS))
+FIRST_GPU = gpus=$${CUDA_VISIBLE_DEVICES-0}; export CUDA_VISIBLE_DEVICES=$${gpus%%,*};
+
+run: all
+	@$(if $(PLACED),,$(FIRST_GPU)) exec $(BUILD)/stserve $(if $(CONFIG),--config $(call quote,$(CONFIG))) \
+	    $(if $(MODEL),--model $(call quote,$(MODEL))) $(ARGS)
+
+# PREBUILT= names a folder that holds the programs already, such as a bundle.
+bench: $(if $(PREBUILT),,$(BUILD)/stserve)
+	@python3 bench/run.py --stserve $(or $(PREBUILT),$(BUILD))/stserve $(ARGS)
+
+PROGRAMS ?= stserve stctl tests/kernels bench-kernels
+bundle: $(addprefix $(BUILD)/bundle/,$(PROGRAMS))
+
+$(BUILD)/bundle/%: $(BUILD)/% tools/bundle.sh
+	$(call say,bundle,$@) tools/bundle.sh $< $@
+
+clean:
+	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize bundle stserve stctl bench-kernels)

@@ -1,0 +1,48 @@
+# Every check of the sources, over the whole tree or over FILES.
+.PHONY: lint lint-all lint-format lint-includes lint-shell lint-python format
+
+FILES ?= $(call find,$(FOLDERS) bench tests tools .ci,-type f)
+C_LIKE_FILES := $(filter %.c %.h %.cu %.cuh,$(FILES))
+PYTHON_FILES := $(filter %.py,$(FILES))
+SHELL_FILES := $(filter %.sh .ci/run,$(FILES))
+# Without CUDA, its sources can be checked for format alone.
+COMPILED_FILES := $(filter-out kernels/cuda/%,$(filter %.c,$(FILES))) \
+    $(filter $(sort $(CUDA_SOURCES) kernels/cuda/absent.c),$(FILES))
+
+# Objects that were built with warnings allowed prove nothing, so they are built again elsewhere.
+lint:
+	@$(MAKE) --keep-going --output-sync lint-all WERROR=1 \
+	    BUILD=$(if $(filter 1,$(WERROR)),$(BUILD),$(BUILD)/lint)
+
+lint-all: lint-format lint-includes lint-shell lint-python \
+    $(patsubst %.cu,$(BUILD)/obj/%.o,$(filter %.cu,$(COMPILED_FILES))) \
+    $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(COMPILED_FILES)))
+
+# The object stands for the source and every header that it includes.
+$(BUILD)/tidy/%.ok: $(BUILD)/obj/%.o .clang-tidy | $(DEPS)/lint.ok
+	$(call say,clang-tidy,$*.c) clang-tidy --quiet $*.c -- $(C_OPTIONS) $(CUDA_INCLUDES) \
+	    -fno-caret-diagnostics
+	@mkdir -p $(@D) && touch $@
+
+lint-format: | $(DEPS)/lint.ok
+	$(if $(C_LIKE_FILES),$(call say,clang-format) clang-format --dry-run --Werror $(C_LIKE_FILES))
+
+lint-includes:
+	$(call say,include rules) tools/check-includes.sh \
+	    $(foreach folder,$(FOLDERS),'$(USES_$(folder))') -- $(C_LIKE_FILES)
+
+lint-shell: | $(DEPS)/lint.ok
+	$(if $(SHELL_FILES),$(call say,shellcheck) shellcheck $(SHELL_FILES))
+
+lint-python: $(if $(PYTHON_FILES),$(VENV)/lint.ok)
+ifneq ($(PYTHON_FILES),)
+	$(call say,ruff check) $(VENV)/bin/ruff check --quiet $(PYTHON_FILES)
+	$(call say,ruff format) $(VENV)/bin/ruff format --quiet --diff $(PYTHON_FILES)
+endif
+ifneq ($(filter-out tests/%,$(PYTHON_FILES)),)
+	$(call say,mypy) $(VENV)/bin/mypy $(filter-out tests/%,$(PYTHON_FILES))
+endif
+
+format: $(VENV)/lint.ok | $(DEPS)/lint.ok
+	$(if $(C_LIKE_FILES),$(call say,clang-format) clang-format -i $(C_LIKE_FILES))
+	$(if $(PYTHON_FILES),$(call say,ruff format) $(VENV)/bin/ruff format --quiet $(PYTHON_FILES))

@@ -1,0 +1,28 @@
+# Each folder of C files under tests/ is one Criterion program; pytest finds the rest.
+.PHONY: test test-plain test-sanitized
+
+SUITES := $(foreach folder,$(FOLDERS),$(if $(call objects,tests/$(folder)),$(BUILD)/tests/$(folder)))
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+
+$(foreach folder,$(FOLDERS),$(call objects,tests/$(folder))): | $(DEPS)/test.ok
+
+$(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*))
+	@mkdir -p $(@D)
+	$(call say,link,$@) $(LINK) -o $@ $^ -lcriterion $(LIBS)
+
+test:
+	@$(MAKE) test-plain
+	@$(MAKE) test-sanitized
+
+# PyTorch is gigabytes, so it is fetched only when there are real models to compare on.
+ORACLE ?= $(if $(ST_TEST_DATA)$(ST_TEST_DEFAULT_MODEL),1,0)
+
+# Without abort_on_error, Criterion would pass a test that leaks.
+test-plain: export ASAN_OPTIONS ?= abort_on_error=1
+test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
+test-plain: all $(SUITES) $(VENV)/test.ok $(if $(filter 1,$(ORACLE)),$(VENV)/oracle.ok)
+	@for suite in $(SUITES); do echo $$suite; $$suite || exit; done
+	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(ARGS)
+
+test-sanitized:
+	@$(MAKE) test-plain BUILD=$(BUILD)/sanitize CUDA=0 SANITIZE='$(SANITIZERS)'

@@ -1,0 +1,31 @@
+#!/bin/sh
+# Usage: bundle.sh PROGRAM COPY
+# Copies a program, and puts the shared libraries that it needs in lib/ beside the copy, where its
+# rpath looks. The C runtime, libcurl and OpenSSL are left to the system that will run it, whose
+# certificates and security updates they should follow.
+set -eu
+program=$1
+copy=$2
+lib=$(dirname "$copy")/lib
+mkdir -p "$lib"
+
+bundle_needs() {
+    for name in $(objdump -p "$1" | awk '$1 == "NEEDED" { print $2 }'); do
+        case $name in
+        ld-linux* | libc.* | libm.* | libdl.* | librt.* | libpthread.* | libanl.* | libresolv.*) ;;
+        libgcc_s.* | libstdc++.* | libcurl.* | libcrypto.* | libssl.*) ;;
+        *)
+            [ ! -e "$lib/$name" ] || continue
+            path=$(ldd "$program" | awk -v name="$name" '$1 == name { print $3 }')
+            cp "$path" "$lib/$name"
+            (bundle_needs "$path")
+            ;;
+        esac
+    done
+}
+
+# Programs that share the folder may be bundled at the same time.
+exec 9<"$lib"
+flock 9
+bundle_needs "$program"
+strip --strip-debug -o "$copy" "$program"

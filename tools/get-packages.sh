@@ -1,0 +1,89 @@
+#!/bin/sh
+# Usage: get-packages.sh build|test|python|lint DEPS_FOLDER
+# Looks for each thing that the group needs. Installs the missing ones with apt, as root or through
+# sudo; where it cannot, it says what to install.
+set -eu
+group=$1
+deps=$2
+missing=
+
+need_command() {
+    command -v "$1" >/dev/null || missing="$missing $2"
+}
+
+need_header() {
+    # shellcheck disable=SC2086 # CC may hold flags
+    printf '#define PCRE2_CODE_UNIT_WIDTH 8\n#include <%s>\n' "$1" |
+        ${CC:-cc} -E -x c - >/dev/null 2>&1 || missing="$missing $2"
+}
+
+look() {
+    missing=
+    case $group in
+    build)
+        compiler=${CC:-cc}
+        need_command "${compiler%% *}" gcc
+        need_command ar binutils
+        need_header stdio.h libc6-dev
+        need_header uv.h libuv1-dev
+        need_header cjson/cJSON.h libcjson-dev
+        need_header pcre2.h libpcre2-dev
+        need_header utf8proc.h libutf8proc-dev
+        need_header curl/curl.h libcurl4-openssl-dev
+        need_header openssl/evp.h libssl-dev
+        # The hub is reached over HTTPS.
+        [ ! -e /etc/debian_version ] || [ -e /usr/sbin/update-ca-certificates ] ||
+            missing="$missing ca-certificates"
+        ;;
+    test)
+        need_header criterion/criterion.h libcriterion-dev
+        ;;
+    python)
+        python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
+        ;;
+    lint)
+        need_command clang-format clang-format
+        need_command clang-tidy clang-tidy
+        need_command shellcheck shellcheck
+        ;;
+    *)
+        echo "get-packages.sh: there is no group called $group" >&2
+        exit 2
+        ;;
+    esac
+}
+
+give_up() {
+    echo "Some packages are missing, and $1. On Debian or Ubuntu, run this as root:" >&2
+    echo "    apt-get update && apt-get install$missing" >&2
+    echo "Elsewhere, install their equivalents. Then run make again." >&2
+    exit 1
+}
+
+install_missing() {
+    command -v apt-get >/dev/null || give_up "this system has no apt"
+    set -- env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120
+    if [ "$(id -u)" -ne 0 ]; then
+        command -v sudo >/dev/null || give_up "installing them needs root"
+        set -- sudo "$@"
+    fi
+    echo "Installing$missing"
+    # One unreachable source fails the update, though the others may hold all that is needed.
+    "$@" update || echo "apt could not update every source; trying with what it has" >&2
+    # shellcheck disable=SC2086 # a list of names
+    "$@" install --yes --no-install-recommends $missing >"$deps/apt.log" ||
+        give_up "apt could not install them (see $deps/apt.log)"
+}
+
+# make may ask for several groups at once, and apt serves one.
+mkdir -p "$deps"
+exec 9>"$deps/lock"
+flock 9
+
+look
+if [ -n "$missing" ]; then
+    install_missing
+    look
+    [ -z "$missing" ] || give_up "they are still not found after installing them"
+fi
+[ "$group" != build ] || "$(dirname "$0")/get-llhttp.sh" "$deps"
