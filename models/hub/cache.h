@@ -1,0 +1,35 @@
+/* One model's place in the cache that Hugging Face's own client keeps:
+ *
+ *   <root>/models--<owner>--<name>/blobs/<hash>
+ *                                 /snapshots/<commit>/<file>   a link to a blob
+ *                                 /refs/main                   a commit
+ *   <root>/.locks/models--<owner>--<name>/<hash>.lock          held while a blob is written */
+#pragma once
+
+#include "models/hub/remote.h"
+
+typedef struct {
+    char *home;           /* HF_HOME */
+    char *folder, *locks; /* the model's */
+} st_hub_cache;
+
+/* Works out the paths, and creates nothing. Release `cache` with st_hub_cache_close. */
+bool st_hub_cache_open(st_hub_cache *cache, const char *name, st_error *error);
+void st_hub_cache_close(st_hub_cache *cache);
+
+/* The folder of a commit's files; with no `commit`, of the one last fetched, or NULL if there is
+ * none. Release it with free(). */
+char *st_hub_cache_snapshot(const st_hub_cache *cache, const char *commit);
+
+/* Links a file's blob into a commit's folder. */
+bool st_hub_cache_link(const st_hub_cache *cache, const char *commit, const st_remote_file *file,
+                       st_error *error);
+/* Records the commit last fetched. */
+bool st_hub_cache_set_main(const st_hub_cache *cache, const char *commit, st_error *error);
+
+/* Creates the folders above `path`. */
+bool st_hub_cache_prepare(const char *path, st_error *error);
+/* Sets an error for a failed write from errno, and is false. */
+bool st_hub_cache_fail(const char *path, st_error *error);
+/* Whether `path` leads to a file of this size. */
+bool st_hub_cache_holds(const char *path, uint64_t size);

@@ -1,0 +1,192 @@
+#include "models/hub/remote.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+
+enum { MAX_LISTING_BYTES = 64 << 20, MAX_PAGES = 100, MAX_TOKEN_BYTES = 4096, DAY_S = 86400 };
+
+const char *st_hub_setting(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static long timeout_s(const char *name, long fallback) {
+    const char *stated = st_hub_setting(name);
+    long seconds = stated ? strtol(stated, NULL, 10) : 0;
+    return seconds > 0 ? ST_MIN(seconds, DAY_S) : fallback;
+}
+
+bool st_is_hash(st_str text, size_t digits) {
+    return text.length == digits && strspn(text.data, "0123456789abcdef") == digits;
+}
+
+/* HF_TOKEN, or what `hf auth login` saved. Having none is no error. */
+static bool read_token(st_remote *remote, const char *home, st_error *error) {
+    st_buf text = {0};
+    const char *stated = st_hub_setting("HF_TOKEN"), *file = st_hub_setting("HF_TOKEN_PATH");
+    char *path = file ? st_format("%s", file) : st_format("%s/token", home);
+    st_error absent;
+    if (stated)
+        st_buf_puts(&text, stated);
+    else if (!st_buf_read_file(&text, path, MAX_TOKEN_BYTES, &absent))
+        st_buf_clear(&text);
+    st_str token = st_buf_str(&text);
+    while (token.length && isspace((unsigned char)token.data[0]))
+        token = (st_str){token.data + 1, token.length - 1};
+    while (token.length && isspace((unsigned char)token.data[token.length - 1]))
+        token.length--;
+    bool ok = true;
+    for (size_t i = 0; ok && i < token.length; i++)
+        ok = isgraph((unsigned char)token.data[i]) ||
+             st_fail(error, "%s holds more than an access token; put only the token in it",
+                     stated ? "HF_TOKEN" : path);
+    remote->token = token.length ? st_str_copy(token) : NULL;
+    st_buf_free(&text);
+    free(path);
+    return ok;
+}
+
+bool st_remote_open(st_remote *remote, const char *name, const char *home,
+                    const atomic_bool *cancel, st_error *error) {
+    const char *stated = st_hub_setting("HF_ENDPOINT");
+    st_str endpoint = st_str_from(stated ? stated : "https://huggingface.co");
+    while (endpoint.length && endpoint.data[endpoint.length - 1] == '/')
+        endpoint.length--;
+    *remote = (st_remote){.name = name, .endpoint = st_str_copy(endpoint)};
+    if (strncmp(remote->endpoint, "https://", 8) != 0 &&
+        strncmp(remote->endpoint, "http://", 7) != 0)
+        return st_fail(error, "HF_ENDPOINT must start with https:// or http://");
+    if (!read_token(remote, home, error))
+        return false;
+    remote->http = st_http_open(remote->endpoint, remote->token, cancel);
+    return true;
+}
+
+void st_remote_close(st_remote *remote) {
+    if (remote->http)
+        st_http_close(remote->http);
+    for (size_t i = 0; i < remote->files.count; i++)
+        free(remote->files.items[i].name);
+    free(remote->files.items);
+    free(remote->endpoint);
+    free(remote->token);
+}
+
+static bool explain_gate(const st_remote *remote, st_error *error) {
+    return st_fail(error, "the model is gated; accept its terms at %s/%s, and set HF_TOKEN to %s",
+                   remote->endpoint, remote->name,
+                   remote->token ? "a token of the account that did" : "an access token");
+}
+
+static bool get(st_remote *remote, const st_http_request *request, st_error *error) {
+    if (st_http_get(remote->http, request, &remote->reply, error))
+        return true;
+    long status = remote->reply.status;
+    if (strcmp(remote->reply.error_code, "GatedRepo") == 0)
+        return explain_gate(remote, error);
+    if (status == 401 || status == 403 || status == 404)
+        return st_fail(error,
+                       "no such folder, and %s does not offer it (status %ld); check the "
+                       "spelling, or %s",
+                       remote->endpoint, status,
+                       remote->token ? "that HF_TOKEN is valid and may read it"
+                                     : "set HF_TOKEN if the model is private");
+    if (remote->reply.transient)
+        return st_fail(error, "cannot fetch from %s: %s; check the network and try again",
+                       remote->endpoint, error->message);
+    return false;
+}
+
+static bool receive_text(void *context, uint64_t offset, st_str bytes, st_error *error) {
+    st_buf *text = context;
+    (void)offset;
+    st_buf_append_str(text, bytes);
+    return text->length <= MAX_LISTING_BYTES || st_fail(error, "the hub's reply is too long");
+}
+
+static st_json *get_json(st_remote *remote, const char *url, st_error *error) {
+    st_buf text = {0};
+    st_http_request request = {url, 0, timeout_s("HF_HUB_ETAG_TIMEOUT", 10), receive_text, &text};
+    st_json *root = NULL;
+    if (get(remote, &request, error)) {
+        root = st_json_parse(st_buf_str(&text), (st_json_options){0}, error);
+        if (!root)
+            st_error_set(error, "%s does not answer as the hub does; check HF_ENDPOINT and proxies",
+                         remote->endpoint);
+    }
+    st_buf_free(&text);
+    return root;
+}
+
+static bool find_commit(st_remote *remote, st_error *error) {
+    char *url = st_format("%s/api/models/%s/revision/main", remote->endpoint, remote->name);
+    st_json *info = get_json(remote, url, error);
+    free(url);
+    if (!info)
+        return false;
+    st_str commit = ST_STR("");
+    st_json_string(st_json_get(info, "sha"), &commit);
+    bool ok = st_is_hash(commit, ST_COMMIT_DIGITS) ||
+              st_fail(error, "%s names no valid commit; check HF_ENDPOINT", remote->endpoint);
+    if (ok)
+        memcpy(remote->commit, commit.data, ST_COMMIT_DIGITS);
+    st_json_free(info);
+    return ok;
+}
+
+static void add_file(st_remote *remote, const st_json *entry) {
+    const st_json *large = st_json_get(entry, "lfs");
+    st_str type = ST_STR(""), name = ST_STR(""), hash = ST_STR("");
+    int64_t size = -1;
+    st_json_string(st_json_get(entry, "type"), &type);
+    st_json_string(st_json_get(entry, "path"), &name);
+    st_json_string(st_json_get(large ? large : entry, "oid"), &hash);
+    st_json_integer(st_json_get(large ? large : entry, "size"), &size);
+    if (!st_str_is(type, "file") || size < 0)
+        return;
+    st_remote_file file = {.name = st_str_copy(name), .size = (uint64_t)size};
+    if (st_is_hash(hash, large ? ST_SHA256_DIGITS : ST_COMMIT_DIGITS))
+        memcpy(file.hash, hash.data, hash.length);
+    ST_PUSH(&remote->files, file);
+}
+
+bool st_remote_list(st_remote *remote, st_error *error) {
+    if (!find_commit(remote, error))
+        return false;
+    char *url = st_format("%s/api/models/%s/tree/%s?recursive=true&expand=false", remote->endpoint,
+                          remote->name, remote->commit);
+    bool ok = true;
+    for (int pages = 0; ok && *url && pages < MAX_PAGES; pages++) {
+        st_json *page = get_json(remote, url, error);
+        ST_JSON_FOREACH (entry, page)
+            add_file(remote, entry);
+        ok = page != NULL;
+        st_json_free(page);
+        free(url);
+        url = st_format("%s", remote->reply.next_page);
+    }
+    free(url);
+    return ok;
+}
+
+const st_remote_file *st_remote_find(const st_remote *remote, const char *name) {
+    for (size_t i = 0; i < remote->files.count; i++)
+        if (strcmp(remote->files.items[i].name, name) == 0)
+            return &remote->files.items[i];
+    return NULL;
+}
+
+bool st_remote_get(st_remote *remote, const st_remote_file *file, st_http_request request,
+                   st_error *error) {
+    st_buf url = {0};
+    st_buf_printf(&url, "%s/%s/resolve/%s", remote->endpoint, remote->name, remote->commit);
+    st_http_append_segment(&url, file->name);
+    request.url = url.data;
+    request.patience_s = timeout_s("HF_HUB_DOWNLOAD_TIMEOUT", 30);
+    bool ok = get(remote, &request, error);
+    st_buf_free(&url);
+    return ok;
+}

@@ -1,0 +1,133 @@
+#include "models/rope.h"
+
+#include <math.h>
+
+#include "base/memory.h"
+#include "models/families/family.h"
+
+typedef struct {
+    st_fields fields; /* the scaling's own object */
+    double theta;
+    uint32_t trained_positions;
+} rope_parameters;
+
+/* Slows one pair by `factor` in the proportion `share`, which is clamped to [0, 1]. */
+static void slow_down(float *frequency, double factor, double share) {
+    share = fmin(fmax(share, 0), 1);
+    *frequency = (float)(*frequency * (share / factor + (1 - share)));
+}
+
+static void scale_linear(st_model *model, rope_parameters *rope) {
+    double factor = st_fields_positive(&rope->fields, "factor", 0);
+    for (uint32_t i = 0; i < model->head_dim / 2; i++)
+        slow_down(&model->rope_frequencies[i], factor, 1);
+}
+
+/* Pairs that turned few times in training slow down fully, and those that turned many not at all.
+ */
+static void scale_llama3(st_model *model, rope_parameters *rope) {
+    double factor = st_fields_positive(&rope->fields, "factor", 0);
+    double few = st_fields_positive(&rope->fields, "low_freq_factor", 0);
+    double many = st_fields_positive(&rope->fields, "high_freq_factor", 0);
+    if (many < few)
+        st_fields_fail(&rope->fields, "high_freq_factor must not be below low_freq_factor");
+    for (uint32_t i = 0; i < model->head_dim / 2; i++) {
+        double turns = rope->trained_positions * (double)model->rope_frequencies[i] / (2 * M_PI);
+        slow_down(&model->rope_frequencies[i], factor, (many - turns) / (many - few));
+    }
+}
+
+/* transformers takes 0 for absent in these. */
+static double yarn_setting(rope_parameters *rope, const char *key, double fallback) {
+    double value = 0;
+    st_json_number(st_fields_get(&rope->fields, key, ST_JSON_NUMBER), &value);
+    return value == 0 ? fallback : st_fields_positive(&rope->fields, key, 0);
+}
+
+static double yarn_magnitude(rope_parameters *rope, double factor) {
+    double slope = factor > 1 ? 0.1 * log(factor) : 0;
+    double over = yarn_setting(rope, "mscale", 0), under = yarn_setting(rope, "mscale_all_dim", 0);
+    double derived = over > 0 && under > 0 ? (slope * over + 1) / (slope * under + 1) : slope + 1;
+    return st_fields_positive(&rope->fields, "attention_factor", derived);
+}
+
+/* The index, not whole, of the pair that made this many turns in training. */
+static double pair_with_turns(const st_model *model, const rope_parameters *rope, double turns) {
+    return model->head_dim * log(rope->trained_positions / (turns * 2 * M_PI)) /
+           (2 * log(rope->theta));
+}
+
+static void scale_yarn(st_model *model, rope_parameters *rope) {
+    double factor = st_fields_positive(&rope->fields, "factor",
+                                       (double)model->max_positions / rope->trained_positions);
+    double first = pair_with_turns(model, rope, yarn_setting(rope, "beta_fast", 32));
+    double last = pair_with_turns(model, rope, yarn_setting(rope, "beta_slow", 1));
+    if (st_fields_flag(&rope->fields, "truncate", true)) {
+        first = floor(first);
+        last = ceil(last);
+    }
+    first = fmax(first, 0);
+    last = fmin(last, model->head_dim - 1);
+    for (uint32_t i = 0; i < model->head_dim / 2; i++)
+        slow_down(&model->rope_frequencies[i], factor,
+                  (i - first) / (last == first ? 0.001 : last - first));
+    model->rope_magnitude = (float)yarn_magnitude(rope, factor);
+    uint32_t reach = (uint32_t)fmin(rope->trained_positions * factor, ST_MAX_POSITIONS);
+    model->max_positions = ST_MAX(model->max_positions, reach);
+}
+
+static const struct {
+    const char *name;
+    void (*scale)(st_model *model, rope_parameters *rope);
+} SCALINGS[] = {
+    {"default", NULL},
+    {"linear", scale_linear},
+    {"llama3", scale_llama3},
+    {"yarn", scale_yarn},
+};
+
+/* Where a setting may stand both beside the scaling's object and in it, the order of precedence is
+ * transformers'. */
+static void read_common(rope_parameters *rope, const st_model *model, st_fields *config,
+                        double default_theta) {
+    static const char TRAINED[] = "original_max_position_embeddings";
+    static const char PARTIAL[] = "partial_rotary_factor";
+    st_fields *own = &rope->fields;
+    double outer_theta = st_fields_positive(config, "rope_theta", default_theta);
+    rope->theta = st_fields_positive(own, "rope_theta", outer_theta);
+    uint32_t trained = st_fields_count(own, TRAINED, model->max_positions, ST_MAX_POSITIONS);
+    rope->trained_positions = st_fields_count(config, TRAINED, trained, ST_MAX_POSITIONS);
+    double partial = st_fields_positive(own, PARTIAL, st_fields_positive(config, PARTIAL, 1));
+    if (partial != 1)
+        st_fields_fail(config, "%s is %g, but only 1 is supported", PARTIAL, partial);
+    if (model->head_dim % 2)
+        st_fields_fail(config, "head_dim is %u, but RoPE needs an even one", model->head_dim);
+    ST_JSON_FOREACH (member, own->object)
+        if (st_json_type_of(member) == ST_JSON_OBJECT)
+            st_fields_fail(own, "RoPE that differs by layer (%.*s) is not supported",
+                           ST_STR_ARGS(st_json_key(member)));
+}
+
+void st_rope_read(st_model *model, st_fields *config, double default_theta) {
+    bool old_name = st_json_first(st_fields_get(config, "rope_scaling", ST_JSON_OBJECT));
+    const char *key = old_name ? "rope_scaling" : "rope_parameters";
+    st_error mistake;
+    rope_parameters rope = {
+        .fields = {st_fields_get(config, key, ST_JSON_OBJECT), &mistake, false}};
+    read_common(&rope, model, config, default_theta);
+    for (uint32_t i = 0; i < model->head_dim / 2; i++) /* in fp32, to round as transformers does */
+        model->rope_frequencies[i] =
+            1 / powf((float)rope.theta, (float)(2 * i) / (float)model->head_dim);
+    model->rope_magnitude = 1;
+
+    st_str type = st_fields_string(&rope.fields, "type", "default");
+    type = st_fields_string(&rope.fields, "rope_type", type.data);
+    size_t scaling = ST_FIELDS_CHOOSE(&rope.fields, "the RoPE type", type, SCALINGS);
+    if (SCALINGS[scaling].scale)
+        SCALINGS[scaling].scale(model, &rope);
+    if (rope.fields.failed)
+        st_fields_fail(config, "%s: %s", key, mistake.message);
+    for (uint32_t i = 0; i < model->head_dim / 2; i++)
+        if (!isfinite(model->rope_frequencies[i] * model->rope_magnitude))
+            st_fields_fail(config, "rope_theta and %s give angles that are not finite", key);
+}

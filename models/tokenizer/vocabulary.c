@@ -1,0 +1,93 @@
+#include "models/tokenizer/vocabulary.h"
+
+#include <stdlib.h>
+
+enum { MAX_TOKENS = 1 << 22 };
+
+size_t st_table_slots(size_t count) {
+    size_t slots = 8;
+    while (slots < count + count / 2)
+        slots *= 2;
+    return slots;
+}
+
+st_str st_vocabulary_spelling(const st_vocabulary *vocabulary, int32_t token) {
+    st_span span = vocabulary->spellings[token];
+    return (st_str){vocabulary->text.data + span.offset, span.length};
+}
+
+/* The slot that holds `spelling`, or the empty one where it belongs. */
+static uint32_t *find_slot(const st_vocabulary *vocabulary, st_str spelling) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < spelling.length; i++)
+        hash = (hash + (unsigned char)spelling.data[i] + 1) * 0x9E3779B97F4A7C15ULL;
+    for (size_t at = (hash ^ hash >> 29) * 0x9E3779B97F4A7C15ULL >> 32;; at++) {
+        uint32_t *slot = &vocabulary->slots[at & vocabulary->slot_mask];
+        if (!*slot ||
+            st_str_equal(st_vocabulary_spelling(vocabulary, (int32_t)*slot - 1), spelling))
+            return slot;
+    }
+}
+
+int32_t st_vocabulary_find(const st_vocabulary *vocabulary, st_str spelling) {
+    return (int32_t)*find_slot(vocabulary, spelling) - 1;
+}
+
+static bool add(st_vocabulary *vocabulary, st_str spelling, int64_t token) {
+    uint32_t *slot = find_slot(vocabulary, spelling);
+    if (*slot || vocabulary->spellings[token].length)
+        return false;
+    vocabulary->spellings[token] =
+        (st_span){(uint32_t)vocabulary->text.length, (uint32_t)spelling.length};
+    st_buf_append_str(&vocabulary->text, spelling);
+    *slot = (uint32_t)token + 1;
+    return true;
+}
+
+void st_vocabulary_read(st_vocabulary *vocabulary, const st_json *ids, st_fields *fields) {
+    ST_JSON_FOREACH (entry, ids) {
+        int64_t token = -1;
+        if (!st_json_integer(entry, &token) || token < 0 || token >= MAX_TOKENS) {
+            st_fields_fail(fields, "the id of \"%.*s\" must be a whole number from 0 to %d",
+                           ST_STR_ARGS(st_json_key(entry)), MAX_TOKENS - 1);
+            return;
+        }
+        vocabulary->size = ST_MAX(vocabulary->size, (uint32_t)token + 1);
+        vocabulary->count++;
+    }
+    vocabulary->spellings = st_alloc(vocabulary->size, sizeof *vocabulary->spellings);
+    vocabulary->slot_mask = st_table_slots(vocabulary->count) - 1;
+    vocabulary->slots = st_alloc(vocabulary->slot_mask + 1, sizeof *vocabulary->slots);
+    st_buf_puts(&vocabulary->text, "");
+    ST_JSON_FOREACH (entry, ids) {
+        int64_t token = 0;
+        st_json_integer(entry, &token);
+        if (!add(vocabulary, st_json_key(entry), token))
+            st_fields_fail(fields, "\"%.*s\" or its id is in the vocabulary twice",
+                           ST_STR_ARGS(st_json_key(entry)));
+    }
+}
+
+void st_vocabulary_free(st_vocabulary *vocabulary) {
+    st_buf_free(&vocabulary->text);
+    free(vocabulary->spellings);
+    free(vocabulary->slots);
+}
+
+/* Visible Latin-1 characters stand for themselves. The other bytes (0 to 32, 127 to 160, and 173)
+ * take the characters from 256 on, in order. */
+uint32_t st_byte_to_character(uint8_t byte) {
+    if (byte <= 32)
+        return 256U + byte;
+    if (byte >= 127 && byte <= 160)
+        return 289U + byte - 127;
+    return byte == 173 ? 323 : byte;
+}
+
+int st_character_to_byte(uint32_t character) {
+    if (character < 256)
+        return st_byte_to_character((uint8_t)character) == character ? (int)character : -1;
+    if (character >= 323)
+        return character == 323 ? 173 : -1;
+    return (int)(character < 289 ? character - 256 : character - 289 + 127);
+}

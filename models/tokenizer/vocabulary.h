@@ -1,0 +1,44 @@
+/* Tokens' spellings, as tokenizer.json has them, by id and ids by spelling. */
+#pragma once
+
+#include "base/memory.h"
+#include "models/fields.h"
+
+enum { ST_NO_TOKEN = -1 };
+
+typedef struct {
+    uint32_t offset, length;
+} st_span;
+
+typedef struct {
+    st_buf text;
+    st_span *spellings; /* within `text`; empty for an id that is not used */
+    uint32_t size;      /* one more than the highest id */
+    uint32_t count;     /* of tokens */
+    uint32_t *slots;    /* a hash table of id + 1 */
+    size_t slot_mask;
+} st_vocabulary;
+
+/* Reads an object of ids by spelling. Mistakes go to `fields`. */
+void st_vocabulary_read(st_vocabulary *vocabulary, const st_json *ids, st_fields *fields);
+void st_vocabulary_free(st_vocabulary *vocabulary);
+
+int32_t st_vocabulary_find(const st_vocabulary *vocabulary, st_str spelling);
+st_str st_vocabulary_spelling(const st_vocabulary *vocabulary, int32_t token);
+
+/* The size of a hash table for `count` entries: a power of two that leaves it a third empty. */
+size_t st_table_slots(size_t count);
+
+/* Byte-level tokenizers spell each byte as a visible character, all of them below this one. */
+enum { ST_BYTE_CHARACTERS_END = 324 };
+uint32_t st_byte_to_character(uint8_t byte);
+/* -1 for a character that stands for no byte. */
+int st_character_to_byte(uint32_t character);
+
+static inline st_str st_str_slice(st_str text, size_t start, size_t end) {
+    return (st_str){text.data + start, end - start};
+}
+
+static inline st_str st_str_after(st_str text, size_t start) {
+    return st_str_slice(text, start, text.length);
+}
