@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <unordered_map>
 
 extern "C" {
 #include "base/memory.h"
@@ -21,6 +22,7 @@ struct Device : st_device {
     Blas *blas;
     bool failed;
     st_error failure;
+    std::unordered_map<const void *, size_t> shared_granted; /* to each kernel launched so far */
 };
 
 inline Device *cuda_device(st_device *device) {
@@ -29,6 +31,9 @@ inline Device *cuda_device(st_device *device) {
 
 /* For the queueing thread: keeps the device's first failure, naming `what`. True on success. */
 bool check(Device *device, cudaError_t status, const char *what);
+
+/* Keeps `error` as the device's failure, unless it has one. */
+void fail(Device *device, const st_error &error);
 
 /* For any thread: fills `error` on failure. True on success. */
 bool succeeded(cudaError_t status, const char *what, st_error *error);

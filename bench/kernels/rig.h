@@ -1,0 +1,39 @@
+/* A model's shape on a device with random weights and a random cache, for timing parts of a step.
+ */
+#pragma once
+
+#include "kernels/kernels.h"
+
+typedef struct {
+    const char *name;
+    st_dtype dtype;
+    uint32_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary;
+    bool qkv_bias, tied;
+} rig_shape;
+
+enum {
+    STAGE_QKV = 1,
+    STAGE_ATTEND = 2,
+    STAGE_OUT = 4,
+    STAGE_GATED = 8,
+    STAGE_DOWN = 16,
+    STAGE_LOGITS = 32,
+    STAGE_SAMPLE = 64,
+    STAGE_TOP_P = 128, /* sample at temperature 0.8 and top-p 0.95, not greedily */
+};
+
+/* `count` sequences that each bring `rows` tokens and then have `length`. */
+typedef struct {
+    uint32_t count, rows, length;
+} rig_group;
+
+typedef struct rig rig;
+
+/* These end the process with a message if the device fails. */
+rig *rig_create(const rig_shape *shape, bool portable);
+void rig_free(rig *rig);
+
+/* The mean time of a step of just these stages, over about `run_ms` and after half as long again.
+ */
+double rig_time_ms(rig *rig, uint32_t stages, const rig_group *groups, uint32_t group_count,
+                   double run_ms);

@@ -1,0 +1,24 @@
+/* What becomes of a projection's products, whichever kernel makes them. */
+#pragma once
+
+#include "kernels/cuda/batch.h"
+
+namespace st {
+
+struct Epilogue {
+    enum Kind { QKV, ADD, GATED, LOGITS } kind;
+    void *out;         /* the queries, the residual, the gated values or the logits */
+    uint32_t width;    /* of `out` */
+    uint32_t features; /* of the matrix */
+    const float *bias; /* or null */
+    bool scaled;       /* products are of raw rows, and lack the norm's factor */
+    uint32_t inputs;
+    float epsilon;
+    /* For QKV alone. */
+    const Row *rows;
+    const float *rotations;
+    st_kv_cache cache;
+    uint32_t layer, heads;
+};
+
+} // namespace st

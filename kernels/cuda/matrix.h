@@ -1,0 +1,22 @@
+/* Weights on a CUDA device: row-major, with their parts stacked. */
+#pragma once
+
+#include "kernels/cuda/device.h"
+
+struct st_matrix {
+    uint16_t *weights; /* [features][inputs] */
+    uint32_t features, inputs;
+    float *bias; /* or null */
+    /* With `normed` and no `gain`, the gain is folded into the weights, and what is left of the
+     * norm is one factor a row, which can be applied after the product. */
+    bool normed;
+    float *gain;
+    float epsilon;
+};
+
+namespace st {
+
+st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, st_error *error);
+void matrix_free(st_device *device, st_matrix *matrix);
+
+} // namespace st

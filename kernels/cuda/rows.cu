@@ -1,0 +1,45 @@
+#include "kernels/cuda/rows.h"
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/sampler.h"
+
+namespace st {
+
+constexpr int THREADS = 256;
+
+/* Copies in[source] to the block's own row of `out`. */
+static __device__ void copy_row(void *out, const void *in, size_t source, uint32_t width) {
+    size_t vectors = width / 8;
+    for (uint32_t i = threadIdx.x; i < vectors; i += THREADS)
+        static_cast<uint4 *>(out)[blockIdx.x * vectors + i] =
+            static_cast<const uint4 *>(in)[source * vectors + i];
+}
+
+static __global__ void embed_rows(void *x, const void *table, const Row *rows,
+                                  const int32_t *last_tokens, uint32_t width) {
+    int32_t token = rows[blockIdx.x].token;
+    start_next_kernel();
+    wait_for_earlier_kernels();
+    copy_row(x, table, token < 0 ? last_tokens[~token] : token, width);
+}
+
+void embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler) {
+    launch(step->device, {"embed_rows", step->batch.shape.rows, THREADS}, embed_rows, x,
+           table->weights, step->batch.rows, sampler ? sampler_last_tokens(sampler) : nullptr,
+           table->inputs);
+}
+
+static __global__ void gather_rows(void *out, const void *in, const uint32_t *rows,
+                                   uint32_t width) {
+    start_next_kernel();
+    wait_for_earlier_kernels();
+    copy_row(out, in, rows[blockIdx.x], width);
+}
+
+void gather_outputs(st_step *step, void *out, const void *in, uint32_t width) {
+    if (step->batch.shape.outputs > 0)
+        launch(step->device, {"gather_rows", step->batch.shape.outputs, THREADS}, gather_rows, out,
+               in, step->batch.output_rows, width);
+}
+
+} // namespace st

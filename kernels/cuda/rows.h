@@ -1,0 +1,12 @@
+/* Operations that copy rows; kernels/kernels.h says what each does. */
+#pragma once
+
+#include "kernels/cuda/matrix.h"
+#include "kernels/cuda/step.h"
+
+namespace st {
+
+void embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler);
+void gather_outputs(st_step *step, void *out, const void *in, uint32_t width);
+
+} // namespace st

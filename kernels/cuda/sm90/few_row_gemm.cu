@@ -1,0 +1,243 @@
+/* A projection of few rows, whose time is that of reading its weights once.
+ *
+ * The weights are wgmma's 64-row operand and the batch is its narrow one. A block streams 128
+ * features; where that gives too few blocks, a cluster divides the inputs and adds its parts in a
+ * fixed order. A block takes half of a multiprocessor, so that the next kernel can start fetching
+ * weights while this one drains, and memory never idles between them. */
+#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/sm90/gemm.h"
+#include "kernels/cuda/sm90/tune.h"
+#include "kernels/cuda/sm90/wgmma.cuh"
+
+namespace st::sm90 {
+namespace {
+
+constexpr int HALF = 64, FEATURES = 2 * HALF; /* a warpgroup's, and a block's */
+constexpr int CONSUMERS = 2 * WARPGROUP, THREADS = CONSUMERS + WARP;
+constexpr int MAX_STAGES = 12, MAX_SPLITS = 8;
+constexpr int SQUARES = FEATURES; /* where a row of partial sums has its sum of squares */
+
+template <int ROWS> struct Stage {
+    char weights[2][HALF * BOX_ROW_BYTES], in[ROWS * BOX_ROW_BYTES];
+};
+
+struct Pipe {
+    Barrier full[MAX_STAGES], empty[MAX_STAGES];
+};
+
+using PartialRow = float[FEATURES + 4]; /* the padding spreads a column over the banks */
+
+struct Problem {
+    CUtensorMap weights, in;
+    Epilogue epilogue;
+    uint32_t rows, stages, splits;
+    uint32_t prefetched; /* steps past the ring that go to L2 before the input is ready */
+    int lead;            /* how many steps before its last load a block starts the next kernel */
+};
+
+/* A block's share: its two halves' first features, and its steps of 64 inputs. */
+struct Share {
+    uint32_t tile, split, features[2], first_step, steps;
+
+    __device__ explicit Share(const Problem &p) : tile(blockIdx.y), split(blockIdx.x) {
+        bool gated = p.epilogue.kind == Epilogue::GATED;
+        features[0] = tile * (gated ? HALF : FEATURES);
+        features[1] = features[0] + (gated ? p.epilogue.width : HALF);
+        uint32_t all = ST_CEIL_DIV(p.epilogue.inputs, BOX_COLUMNS);
+        first_step = all * split / p.splits;
+        steps = all * (split + 1) / p.splits - first_step;
+    }
+
+    __device__ int column(uint32_t step) const {
+        return (first_step + step) * BOX_COLUMNS;
+    }
+};
+
+template <int ROWS>
+__device__ void produce(const Problem &p, const Share &share, Stage<ROWS> *stages, Pipe &pipe) {
+    auto load_weights = [&](uint32_t stage, uint32_t step) {
+        pipe.full[stage].arrive_expecting(sizeof(Stage<ROWS>));
+        for (int half = 0; half < 2; half++)
+            load_box_once(stages[stage].weights[half], pipe.full[stage], p.weights,
+                          share.column(step), share.features[half]);
+    };
+    uint32_t early = min(p.stages, share.steps);
+    for (uint32_t step = 0; step < early; step++)
+        load_weights(step, step);
+    for (uint32_t step = early; step < min(early + p.prefetched, share.steps); step++)
+        for (uint32_t feature : share.features)
+            prefetch_box(p.weights, share.column(step), feature);
+    wait_for_earlier_kernels();
+
+    RingPlace at;
+    for (uint32_t step = 0; step < share.steps; step++, at.advance(p.stages)) {
+        if (step >= early) {
+            pipe.empty[at.stage].wait(at.lap - 1);
+            load_weights(at.stage, step);
+        }
+        load_box(stages[at.stage].in, pipe.full[at.stage], p.in, share.column(step), 0);
+        if (static_cast<int>(step) == max(static_cast<int>(share.steps) - 1 - p.lead, 0))
+            start_next_kernel();
+    }
+}
+
+/* Leaves the block's sums, and its part of each row's sum of squares, in place of the stages. */
+template <st_dtype TYPE, int ROWS>
+__device__ void consume(const Problem &p, const Share &share, Stage<ROWS> *stages, Pipe &pipe) {
+    constexpr int PIECES = ROWS * BOX_ROW_BYTES / 16, EACH = ST_CEIL_DIV(PIECES, CONSUMERS);
+    int warp = warp_index(), lane = lane_index();
+    float sums[ROWS / 2] = {}, squares[EACH] = {};
+    RingPlace at;
+    for (uint32_t step = 0; step < share.steps; step++, at.advance(p.stages)) {
+        Stage<ROWS> &stage = stages[at.stage];
+        pipe.full[at.stage].wait(at.lap);
+        begin_products();
+        multiply_boxes<TYPE>(sums, Operand(stage.weights[warp / 4]), Operand(stage.in), true);
+        commit_products();
+        if (p.epilogue.scaled && warp * WARP < PIECES) {
+#pragma unroll
+            for (int i = 0; i < EACH; i++)
+                squares[i] = add_squares<TYPE>(
+                    squares[i], reinterpret_cast<uint4 *>(stage.in)[i * CONSUMERS + threadIdx.x]);
+        }
+        wait_for_products<0>();
+        pipe.empty[at.stage].arrive_warp();
+    }
+    pin(sums);
+    sync_threads(1, CONSUMERS);
+
+    auto *partials = reinterpret_cast<PartialRow *>(stages);
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; i++)
+        partials[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i / 2 % 2 * 8 + lane / 4] = sums[i];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        float row_squares = warp_sum<8>(squares[i]);
+        if (lane % 8 == 0 && warp * WARP < PIECES)
+            partials[(i * CONSUMERS + threadIdx.x) / 8][SQUARES] = row_squares;
+    }
+}
+
+/* Sixteen threads finish a row, and the rows are dealt out among the cluster's blocks. */
+template <st_dtype TYPE>
+__device__ void finish(const Problem &p, const Share &share, const PartialRow *partials) {
+    const Epilogue &epilogue = p.epilogue;
+    bool narrow_heads = epilogue.kind == Epilogue::QKV && epilogue.cache.head_dim == HALF;
+    uint32_t apart = narrow_heads ? HALF / 2 : HALF, pair = threadIdx.x % 16 * 4;
+    uint32_t dim = pair & (apart - 1), column = 2 * pair - dim;
+    for (uint32_t row = threadIdx.x / 16 * p.splits + share.split; row < p.rows;
+         row += THREADS / 16 * p.splits) {
+        float4 low = {}, high = {};
+        float squares = 0;
+#pragma unroll 4
+        for (uint32_t split = 0; split < p.splits; split++) {
+            const float *part = p.splits > 1 ? in_block(partials[row], split) : partials[row];
+            low = low + load4(part + column);
+            high = high + load4(part + column + apart);
+            squares += part[SQUARES];
+        }
+        float factor =
+            epilogue.scaled ? norm_factor(squares, epilogue.inputs, epilogue.epsilon) : 1;
+        uint32_t feature = share.features[0] + column;
+        low = with_bias(epilogue, low * factor, feature);
+        high = with_bias(epilogue, high * factor,
+                         narrow_heads ? feature + apart : share.features[1] + column);
+        if (epilogue.kind != Epilogue::QKV && feature >= epilogue.width)
+            continue;
+        if (epilogue.kind == Epilogue::QKV) {
+            finish_qkv<TYPE>(epilogue, row, narrow_heads ? feature / HALF : share.tile, dim, low,
+                             high);
+        } else if (epilogue.kind == Epilogue::ADD && feature + HALF < epilogue.width) {
+            finish_add<TYPE, 2>(epilogue, row, feature, HALF, {low, high});
+        } else if (epilogue.kind == Epilogue::ADD) {
+            finish_add<TYPE, 1>(epilogue, row, feature, HALF, {low});
+        } else if (epilogue.kind == Epilogue::GATED) {
+            finish_gated<TYPE>(epilogue, row, feature, low, high);
+        } else {
+            finish_logits(epilogue, row, feature, low);
+            finish_logits(epilogue, row, feature + HALF, high);
+        }
+    }
+}
+
+template <st_dtype TYPE, int ROWS>
+__global__
+__launch_bounds__(THREADS,
+                  ROWS <= 128 ? 2 : 1) void few_row_kernel(const __grid_constant__ Problem p) {
+    extern __shared__ __align__(1024) char memory[];
+    auto *stages = reinterpret_cast<Stage<ROWS> *>(memory);
+    auto &pipe = *reinterpret_cast<Pipe *>(stages + p.stages);
+    Share share(p);
+    if (threadIdx.x == CONSUMERS) {
+        prefetch_map(p.weights);
+        prefetch_map(p.in);
+        for (uint32_t stage = 0; stage < p.stages; stage++) {
+            pipe.full[stage].init(1);
+            pipe.empty[stage].init(CONSUMERS / WARP);
+        }
+        publish_barriers();
+    }
+    __syncthreads();
+    if (warp_index() < CONSUMERS / WARP) {
+        wait_for_earlier_kernels();
+        consume<TYPE>(p, share, stages, pipe);
+    } else {
+        if (lane_index() == 0)
+            produce(p, share, stages, pipe);
+        __syncwarp();
+        wait_for_earlier_kernels();
+    }
+    p.splits > 1 ? sync_cluster() : __syncthreads();
+    finish<TYPE>(p, share, reinterpret_cast<PartialRow *>(memory));
+    if (p.splits > 1)
+        meet_cluster(); // The others may still be reading this block's sums.
+}
+
+template <int ROWS>
+void launch_for(Device *device, const Epilogue &epilogue, const uint16_t *in,
+                const uint16_t *weights, uint32_t rows) {
+    uint32_t inputs = epilogue.inputs, steps = ST_CEIL_DIV(inputs, BOX_COLUMNS);
+    uint32_t tiles = epilogue.kind == Epilogue::GATED ? ST_CEIL_DIV(epilogue.width, HALF)
+                                                      : ST_CEIL_DIV(epilogue.features, FEATURES);
+    uint32_t splits = ST_MIN(tune("CTAS", device->multiprocessors) / tiles, steps / 4);
+    splits = ST_MIN(ST_MAX(splits, 1), MAX_SPLITS);
+    bool alone = ROWS > 128 || (ROWS >= tune("ALONE", 1000) && tiles * splits <= 132);
+    uint32_t stages =
+        ST_MIN((alone ? 224 : tune("RING", 110)) * 1024 / sizeof(Stage<ROWS>), MAX_STAGES);
+    ST_ASSERT(stages * sizeof(Stage<ROWS>) >= ROWS * sizeof(PartialRow));
+    uint32_t prefetched = (tune("PF", 0) << 20) / (tiles * splits * FEATURES * BOX_ROW_BYTES);
+    if (epilogue.kind == Epilogue::ADD && epilogue.inputs == epilogue.features)
+        prefetched =
+            (tune("PFO", tune("PF", 0)) << 20) / (tiles * splits * FEATURES * BOX_ROW_BYTES);
+    Problem problem = {tensor_map(device, weights, inputs, {{epilogue.features, inputs, HALF}}),
+                       tensor_map(device, in, inputs, {{rows, inputs, ROWS}}),
+                       epilogue,
+                       rows,
+                       stages,
+                       splits,
+                       prefetched,
+                       tune("LEAD", 0)};
+    launch(device,
+           {"sm90 few_row_gemm", dim3(splits, tiles), THREADS,
+            stages * sizeof(Stage<ROWS>) + sizeof(Pipe), splits},
+           ST_KERNEL_FOR(device, few_row_kernel, ROWS), problem);
+}
+
+} // namespace
+
+bool few_row_gemm_suits(const Epilogue &epilogue, uint32_t rows) {
+    return rows <= (uint32_t)tune("FEW", 128) && (tune("FEWKINDS", 15) >> epilogue.kind & 1);
+}
+
+void few_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
+                  const uint16_t *weights, uint32_t rows) {
+    (rows <= 8     ? launch_for<8>
+     : rows <= 16  ? launch_for<16>
+     : rows <= 32  ? launch_for<32>
+     : rows <= 64  ? launch_for<64>
+     : rows <= 128 ? launch_for<128>
+                   : launch_for<256>)(step->device, epilogue, in, weights, rows);
+}
+
+} // namespace st::sm90

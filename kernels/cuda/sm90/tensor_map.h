@@ -1,0 +1,28 @@
+/* Descriptors for the copy engine (TMA), over 16-bit elements. */
+#pragma once
+
+#include <cuda.h>
+#include <initializer_list>
+
+#include "kernels/cuda/device.h"
+
+namespace st::sm90 {
+
+/* Every box is this wide, and lands as rows of 128 bytes with the 128-byte swizzle. */
+constexpr int BOX_COLUMNS = 64, BOX_ROW_BYTES = 128;
+
+struct Axis {
+    uint64_t size, stride; /* in elements */
+    uint32_t box;
+};
+
+/* `axes` are those outside the columns, innermost first. What lies beyond a size reads as zero. */
+CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
+                       std::initializer_list<Axis> axes);
+
+/* The pool as one matrix, of a row for each token's key or value in each head. */
+inline uint64_t cache_rows(const st_kv_cache &cache) {
+    return cache.blocks * st_kv_block_bytes(&cache) / sizeof(uint16_t) / cache.head_dim;
+}
+
+} // namespace st::sm90
