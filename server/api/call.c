@@ -1,0 +1,233 @@
+#include "server/api/call.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    /* Up to these sizes, work holds up the loop for less time than a trip to the pool takes. */
+    INLINE_BODY_BYTES = 4096,
+    INLINE_REPLY_ITEMS = 4096,
+    MAX_PART_TOKENS = 1024, /* merged into one object */
+};
+
+typedef struct {
+    st_api *api;
+    const st_dialect *dialect;
+    void *state;
+    st_http_exchange *exchange; /* NULL once the client has left */
+    st_request *request;
+    st_reply_form form;
+    st_buf text; /* the body, and later the reply or its next chunk */
+    bool valid;
+    st_failure failure;
+    uv_work_t work;
+    bool on_pool;       /* the pool's thread owns the state, the request and the text meanwhile */
+    size_t *streamed;   /* how many tokens of each choice */
+    uint32_t unended;   /* choices whose last token is not yet streamed */
+    uint32_t next_turn; /* the choice that catching up starts from */
+} api_call;
+
+static void end_call(api_call *call) {
+    st_dispatcher_cancel(st_supervisor_dispatcher(call->api->supervisor), call->request);
+    call->dialect->release(call->state);
+    st_request_free(call->request);
+    st_buf_free(&call->text);
+    free(call->streamed);
+    free(call->state);
+    free(call);
+}
+
+static void run_on_pool(api_call *call, uv_work_cb work, uv_after_work_cb after) {
+    call->on_pool = true;
+    call->work.data = call;
+    uv_queue_work(call->api->loop, &call->work, work, after);
+}
+
+/* The call that the pool has finished with, or NULL if its client left meanwhile. */
+static api_call *back_from_pool(uv_work_t *work) {
+    api_call *call = work->data;
+    call->on_pool = false;
+    if (call->exchange)
+        return call;
+    end_call(call);
+    return NULL;
+}
+
+static void on_left(void *context) {
+    api_call *call = context;
+    call->exchange = NULL;
+    if (call->on_pool)
+        uv_cancel((uv_req_t *)&call->work);
+    else
+        end_call(call);
+}
+
+static void write_whole(api_call *call) {
+    call->dialect->write_whole(call->state, call->api->served, call->request, &call->text);
+    st_buf_puts(&call->text, "\n");
+}
+
+static void send_whole(api_call *call) {
+    st_http_reply(call->exchange, 200, "application/json", st_buf_str(&call->text));
+    end_call(call);
+}
+
+static void write_whole_on_pool(uv_work_t *work) {
+    write_whole(work->data);
+}
+
+static void after_writing(uv_work_t *work, int status) {
+    (void)status;
+    api_call *call = back_from_pool(work);
+    if (call)
+        send_whole(call);
+}
+
+static void reply_whole(api_call *call) {
+    enum { ITEMS_A_LOGPROB = 16 }; /* a float takes that much longer to write than an id */
+    const st_request *request = call->request;
+    uint64_t each = 1 + ITEMS_A_LOGPROB * (uint64_t)(request->sampling.logprobs + 1);
+    uint64_t items = request->prompt.count * request->choice_count +
+                     st_request_completion_tokens(request) * each;
+    if (items > INLINE_REPLY_ITEMS) {
+        run_on_pool(call, write_whole_on_pool, after_writing);
+        return;
+    }
+    write_whole(call);
+    send_whole(call);
+}
+
+static st_buf *begin_object(api_call *call) {
+    st_buf_clear(&call->text);
+    if (call->form == ST_REPLY_EVENTS)
+        st_buf_puts(&call->text, "data: ");
+    return &call->text;
+}
+
+static void send_object(api_call *call) {
+    st_buf_puts(&call->text, call->form == ST_REPLY_EVENTS ? "\n\n" : "\n");
+    st_http_stream_write(call->exchange, st_buf_str(&call->text));
+}
+
+/* Streams a choice's new tokens while the client keeps up; returns whether all of them went. */
+static bool stream_choice(api_call *call, const st_choice *choice) {
+    size_t *streamed = &call->streamed[choice->index];
+    while (*streamed < choice->tokens.count) {
+        if (!st_http_has_room(call->exchange))
+            return false;
+        size_t end = ST_MIN(choice->tokens.count, *streamed + MAX_PART_TOKENS);
+        if (end == choice->tokens.count && choice->finish != ST_FINISH_NONE)
+            call->unended--;
+        st_stream_part part = {choice, *streamed, end, .ends_stream = call->unended == 0};
+        call->dialect->write_part(call->state, part, begin_object(call));
+        send_object(call);
+        *streamed = end;
+    }
+    return true;
+}
+
+static void end_stream_if_whole(api_call *call) {
+    if (call->unended > 0)
+        return;
+    if (call->form == ST_REPLY_EVENTS)
+        st_http_stream_write(call->exchange, ST_STR("data: [DONE]\n\n"));
+    st_http_stream_end(call->exchange);
+    end_call(call);
+}
+
+static void on_writable(void *context) {
+    api_call *call = context;
+    const st_request *request = call->request;
+    for (uint32_t i = 0; i < request->choice_count; i++) {
+        if (!stream_choice(call, &request->choices[call->next_turn]))
+            break;
+        call->next_turn = (call->next_turn + 1) % request->choice_count;
+    }
+    end_stream_if_whole(call);
+}
+
+static void on_progressed(void *context, const st_choice *choice) {
+    api_call *call = context;
+    if (call->form != ST_REPLY_WHOLE) {
+        stream_choice(call, choice);
+        end_stream_if_whole(call);
+    } else if (call->request->unfinished == 0) {
+        reply_whole(call);
+    }
+}
+
+static void on_failed(void *context, const st_failure *failure) {
+    api_call *call = context;
+    if (call->streamed) {
+        st_failure_write(failure, begin_object(call));
+        send_object(call);
+        st_http_stream_end(call->exchange);
+    } else {
+        st_http_reply_failure(call->exchange, failure);
+    }
+    end_call(call);
+}
+
+static void begin_stream(api_call *call) {
+    call->streamed = st_alloc(call->request->choice_count, sizeof *call->streamed);
+    call->unended = call->request->choice_count;
+    if (call->form == ST_REPLY_EVENTS)
+        st_http_stream_begin(call->exchange, "text/event-stream", ": waiting\n\n");
+    else
+        st_http_stream_begin(call->exchange, "application/x-ndjson", NULL);
+}
+
+static void admit(api_call *call) {
+    st_dispatcher *dispatcher = st_supervisor_dispatcher(call->api->supervisor);
+    st_http_release_body(call->exchange);
+    call->request->listener = (st_request_listener){on_progressed, on_failed, call};
+    if (!call->valid || !st_dispatcher_submit(dispatcher, call->request, &call->failure))
+        on_failed(call, &call->failure);
+    else if (call->form != ST_REPLY_WHOLE)
+        begin_stream(call);
+}
+
+static void read_body(api_call *call) {
+    const st_api *api = call->api;
+    st_json *root = st_fields_parse(st_buf_str(&call->text), api->served, &call->failure);
+    st_buf_free(&call->text);
+    st_fields fields = {root, api->config, api->served, &call->failure};
+    call->valid = root && call->dialect->read(call->state, &fields, call->request, &call->form);
+    st_json_free(root);
+}
+
+static void read_body_on_pool(uv_work_t *work) {
+    read_body(work->data);
+}
+
+static void after_reading(uv_work_t *work, int status) {
+    (void)status;
+    api_call *call = back_from_pool(work);
+    if (call)
+        admit(call);
+}
+
+void st_call_start(st_api *api, st_http_exchange *exchange, const st_dialect *dialect) {
+    st_failure failure;
+    if (!st_api_is_open(api, &failure)) {
+        st_http_reply_failure(exchange, &failure);
+        return;
+    }
+    const char *accept = st_http_header(exchange, "Accept");
+    api_call *call = st_alloc(1, sizeof *call);
+    call->api = api;
+    call->dialect = dialect;
+    call->state = st_alloc(1, dialect->state_bytes);
+    call->exchange = exchange;
+    call->request = st_request_create();
+    call->form =
+        accept && strcasestr(accept, "text/event-stream") ? ST_REPLY_EVENTS : ST_REPLY_LINES;
+    call->text = st_http_take_body(exchange);
+    st_http_watch(exchange, (st_http_watcher){on_left, on_writable, call});
+    if (call->text.length > INLINE_BODY_BYTES) {
+        run_on_pool(call, read_body_on_pool, after_reading);
+        return;
+    }
+    read_body(call);
+    admit(call);
+}

@@ -1,0 +1,32 @@
+/* One HTTP request for text, from its body to the end of its reply. This is all that the routes
+ * which generate have in common: moving heavy work to the pool, admission, pacing a stream to its
+ * reader, and stopping when the client leaves. A dialect supplies the JSON. */
+#pragma once
+
+#include "server/api/api.h"
+#include "server/api/fields.h"
+
+typedef enum { ST_REPLY_WHOLE, ST_REPLY_LINES, ST_REPLY_EVENTS } st_reply_form;
+
+/* Tokens of one choice that a stream has yet to carry: at least one. */
+typedef struct {
+    const st_choice *choice;
+    size_t first, end;
+    bool ends_stream;
+} st_stream_part;
+
+typedef struct {
+    size_t state_bytes; /* of the zeroed `state` that each call gets */
+    /* Fills in the request. `form` comes as the stream that the client would accept, and is set to
+     * ST_REPLY_WHOLE if it asks for none. May run on the pool. */
+    bool (*read)(void *state, const st_fields *fields, st_request *request, st_reply_form *form);
+    /* Appends the reply to a finished request. May run on the pool. */
+    void (*write_whole)(void *state, const st_served_model *served, const st_request *request,
+                        st_buf *out);
+    /* Appends one object of a stream, with no line break. */
+    void (*write_part)(void *state, st_stream_part part, st_buf *out);
+    /* Frees what `state` points to. */
+    void (*release)(void *state);
+} st_dialect;
+
+void st_call_start(st_api *api, st_http_exchange *exchange, const st_dialect *dialect);

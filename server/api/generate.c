@@ -1,0 +1,242 @@
+/* POST /generate: its fields, its reply and the objects of its streams. */
+#include <stdlib.h>
+
+#include "server/api/call.h"
+#include "server/api/request_fields.h"
+
+enum { DEFAULT_MAX_TOKENS = 16 };
+
+typedef struct {
+    bool prompt_is_text;
+    st_buf prompt; /* as text, if the reply is to repeat it */
+    /* Each choice's streamed text, kept as JSON writes it, because escaping all of it again
+     * for every token would take quadratic time. NULL unless objects carry `text`. */
+    st_buf *cumulative;
+    uint32_t choice_count;
+} generate_state;
+
+static const char *const FIELDS[] = {
+    "prompt",
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "logit_bias",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "logprobs",
+    "n",
+    "best_of",
+    "use_beam_search",
+    "stream",
+    "stream_options",
+    "cache_salt",
+};
+
+static bool read_stream(generate_state *state, const st_fields *fields, st_reply_form *form) {
+    static const char *const OPTIONS[] = {"cumulative_text"};
+    st_fields options = *fields;
+    options.object = st_json_get(fields->object, "stream_options");
+    if (options.object && st_json_type_of(options.object) != ST_JSON_OBJECT)
+        return st_refuse_field(fields->failure, "stream_options",
+                               "stream_options must be an object, such as {\"cumulative_text\": "
+                               "false}");
+    bool stream = false, cumulative = *form == ST_REPLY_LINES;
+    if (!st_fields_bool(fields, "stream", &stream) ||
+        !st_fields_allow_only(&options, OPTIONS, ST_COUNT(OPTIONS)) ||
+        !st_fields_bool(&options, "cumulative_text", &cumulative))
+        return false;
+    if (!stream)
+        *form = ST_REPLY_WHOLE;
+    else if (cumulative)
+        state->cumulative = st_alloc(state->choice_count, sizeof *state->cumulative);
+    return true;
+}
+
+static bool read_request(void *context, const st_fields *fields, st_request *request,
+                         st_reply_form *form) {
+    generate_state *state = context;
+    int64_t max_tokens = DEFAULT_MAX_TOKENS, logprobs = -1;
+    st_str salt, prompt; /* no prefix is shared between requests, so every salt is kept apart */
+    if (!st_fields_allow_only(fields, FIELDS, ST_COUNT(FIELDS)) ||
+        !st_fields_integer(fields, "max_tokens", 1, INT64_MAX, &max_tokens) ||
+        !st_fields_integer(fields, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
+        !st_fields_string(fields, "cache_salt", &salt) ||
+        !st_request_read_sampling(request, fields) || !st_request_read_stops(request, fields) ||
+        !st_request_read_choices(request, fields))
+        return false;
+    request->sampling.logprobs = (int32_t)logprobs;
+    state->choice_count = request->choice_count;
+    if (!read_stream(state, fields, form) || !st_request_read_prompt(request, fields) ||
+        !st_request_limit_output(request, fields, max_tokens))
+        return false;
+    state->prompt_is_text = st_json_string(st_json_get(fields->object, "prompt"), &prompt);
+    if (state->prompt_is_text && *form == ST_REPLY_WHOLE)
+        st_buf_append_str(&state->prompt, prompt);
+    return true;
+}
+
+/* At least `width` digits. printf would take most of the front's time for each token. */
+static void write_digits(st_buf *out, uint64_t value, int width) {
+    char digits[20], *at = digits + sizeof digits;
+    for (; value > 0 || width > 0; value /= 10, width--)
+        *--at = (char)('0' + value % 10);
+    st_buf_append(out, at, (size_t)(digits + sizeof digits - at));
+}
+
+static void write_count(st_buf *out, const char *before, uint64_t value) {
+    st_buf_puts(out, before);
+    write_digits(out, value, 1);
+}
+
+static void write_seconds(st_buf *out, const char *before, double seconds) {
+    uint64_t microseconds = (uint64_t)(seconds * 1e6);
+    write_count(out, before, microseconds / 1000000);
+    st_buf_puts(out, ".");
+    write_digits(out, microseconds % 1000000, 6);
+}
+
+static void write_top_logprobs(st_buf *out, const st_choice *choice, size_t position) {
+    size_t first = position ? choice->tokens.items[position - 1].tops_end : 0;
+    st_buf_puts(out, "[");
+    for (size_t i = first; i < choice->tokens.items[position].tops_end; i++) {
+        write_count(out, i > first ? ",{\"token_id\":" : "{\"token_id\":",
+                    (uint64_t)choice->tops.items[i].token);
+        st_buf_puts(out, ",\"logprob\":");
+        st_json_write_float(out, choice->tops.items[i].logprob);
+        st_buf_puts(out, "}");
+    }
+    st_buf_puts(out, "]");
+}
+
+static void write_tokens(st_buf *out, const st_choice *choice, size_t first, size_t end) {
+    st_buf_puts(out, ",\"token_ids\":[");
+    for (size_t i = first; i < end; i++)
+        write_count(out, i > first ? "," : "", (uint64_t)choice->tokens.items[i].token);
+    st_buf_puts(out, "]");
+    if (choice->request->sampling.logprobs < 0)
+        return;
+    st_buf_puts(out, ",\"logprobs\":[");
+    for (size_t i = first; i < end; i++) {
+        st_buf_puts(out, i > first ? "," : "");
+        st_json_write_float(out, choice->tokens.items[i].logprob);
+    }
+    st_buf_puts(out, "],\"top_logprobs\":[");
+    for (size_t i = first; i < end; i++) {
+        st_buf_puts(out, i > first ? "," : "");
+        write_top_logprobs(out, choice, i);
+    }
+    st_buf_puts(out, "]");
+}
+
+static void write_finish_reason(st_buf *out, const st_choice *choice) {
+    st_buf_puts(out, choice->finish == ST_FINISH_STOP ? ",\"finish_reason\":\"stop\""
+                                                      : ",\"finish_reason\":\"length\"");
+}
+
+static void write_usage(st_buf *out, const st_request *request) {
+    write_count(out, ",\"usage\":{\"prompt_tokens\":", request->prompt.count);
+    write_count(out, ",\"completion_tokens\":", st_request_completion_tokens(request));
+    st_buf_puts(out, ",\"cached_tokens\":0}");
+}
+
+static void write_history(st_buf *out, const st_choice *choice) {
+    static const char *const EVENTS[ST_LIFETIME_EVENTS] = {
+        "issued",        "context_begin",  "context_end", "migration_begin",
+        "migration_end", "decoding_begin", "decoding_end"};
+    st_buf_printf(out, ",\"workers\":{\"prefill\":\"w%u\",\"decode\":", choice->first_worker);
+    if (choice->tokens.count > 1)
+        st_buf_printf(out, "\"w%u\"", choice->last_worker);
+    else
+        st_buf_puts(out, "null");
+    st_buf_puts(out, "},\"timestamps\":[");
+    for (size_t i = 0; i < choice->tokens.count; i++)
+        write_seconds(out, i ? "," : "", choice->tokens.items[i].monotonic_s);
+    st_buf_puts(out, "],\"lifetime_events\":[");
+    for (uint32_t i = 0; i < choice->event_count; i++) {
+        write_seconds(out, i ? ",{\"timestamp\":" : "{\"timestamp\":", choice->events_s[i]);
+        st_buf_printf(out, ",\"event_type\":\"%s\"}", EVENTS[i]);
+    }
+    st_buf_puts(out, "]");
+}
+
+static void write_choice(st_buf *out, st_str prompt, const st_choice *choice) {
+    st_buf whole = {0};
+    st_buf_append_str(&whole, prompt);
+    st_buf_append_str(&whole, st_buf_str(&choice->text));
+    st_buf_puts(out, ",\"text\":");
+    st_json_write_string(out, st_buf_str(&whole));
+    st_buf_free(&whole);
+    st_buf_puts(out, ",\"generated_text\":");
+    st_json_write_string(out, st_buf_str(&choice->text));
+    write_tokens(out, choice, 0, choice->tokens.count);
+    write_finish_reason(out, choice);
+    write_history(out, choice);
+}
+
+static void write_whole(void *context, const st_served_model *served, const st_request *request,
+                        st_buf *out) {
+    generate_state *state = context;
+    if (!state->prompt_is_text)
+        st_tokenizer_decode(served->tokenizer, request->prompt.items, request->prompt.count,
+                            &state->prompt);
+    st_buf_printf(out, "{\"id\":\"%s\"", request->id);
+    write_choice(out, st_buf_str(&state->prompt), &request->choices[0]);
+    write_usage(out, request);
+    if (request->choice_count > 1) {
+        st_buf_puts(out, ",\"choices\":[");
+        for (uint32_t i = 0; i < request->choice_count; i++) {
+            write_count(out, i ? ",{\"index\":" : "{\"index\":", i);
+            write_choice(out, st_buf_str(&state->prompt), &request->choices[i]);
+            st_buf_puts(out, "}");
+        }
+        st_buf_puts(out, "]");
+    }
+    st_buf_puts(out, "}");
+}
+
+static void write_part(void *context, st_stream_part part, st_buf *out) {
+    const generate_state *state = context;
+    const st_choice *choice = part.choice;
+    size_t text_first = part.first ? choice->tokens.items[part.first - 1].text_end : 0;
+    size_t text_end = choice->tokens.items[part.end - 1].text_end;
+    st_buf_puts(out, "{\"delta\":");
+    size_t quote = out->length;
+    st_json_write_string(
+        out, (st_str){st_buf_str(&choice->text).data + text_first, text_end - text_first});
+    if (state->cumulative) {
+        st_buf *escaped = &state->cumulative[choice->index];
+        st_buf_append(escaped, out->data + quote + 1, out->length - quote - 2);
+        st_buf_puts(out, ",\"text\":\"");
+        st_buf_append_str(out, st_buf_str(escaped));
+        st_buf_puts(out, "\"");
+    }
+    write_tokens(out, choice, part.first, part.end);
+    if (state->choice_count > 1)
+        write_count(out, ",\"index\":", choice->index);
+    if (part.end == choice->tokens.count && choice->finish != ST_FINISH_NONE)
+        write_finish_reason(out, choice);
+    if (part.ends_stream)
+        write_usage(out, choice->request);
+    st_buf_puts(out, "}");
+}
+
+static void release(void *context) {
+    generate_state *state = context;
+    for (uint32_t i = 0; state->cumulative && i < state->choice_count; i++)
+        st_buf_free(&state->cumulative[i]);
+    free(state->cumulative);
+    st_buf_free(&state->prompt);
+}
+
+void st_api_generate(st_api *api, st_http_exchange *exchange) {
+    static const st_dialect DIALECT = {sizeof(generate_state), read_request, write_whole,
+                                       write_part, release};
+    st_call_start(api, exchange, &DIALECT);
+}

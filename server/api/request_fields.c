@@ -1,0 +1,168 @@
+#include "server/api/request_fields.h"
+
+#include <float.h>
+#include <inttypes.h>
+
+enum { MAX_STOPS = 64, MAX_STOP_BYTES = 1024, MAX_STOP_TOKENS = 1024, MAX_BIAS = 100 };
+
+/* Plain decimal only, so that distinct keys are distinct tokens. */
+static bool read_token_key(st_str key, uint32_t vocabulary, int32_t *token) {
+    int64_t value = 0;
+    if (key.length == 0 || (key.length > 1 && key.data[0] == '0'))
+        return false;
+    for (size_t i = 0; i < key.length; i++) {
+        if (key.data[i] < '0' || key.data[i] > '9')
+            return false;
+        value = value * 10 + (key.data[i] - '0');
+        if (value >= vocabulary)
+            return false;
+    }
+    *token = (int32_t)value;
+    return true;
+}
+
+static bool read_biases(st_request *request, const st_fields *fields) {
+    const st_json *biases = st_json_get(fields->object, "logit_bias");
+    uint32_t vocabulary = fields->served->model.vocabulary;
+    if (biases &&
+        (st_json_type_of(biases) != ST_JSON_OBJECT || st_json_count(biases) > ST_MAX_LOGIT_BIASES))
+        return st_refuse_field(fields->failure, "logit_bias",
+                               "logit_bias must be an object such as {\"42\": -5}, with at most %d "
+                               "token ids",
+                               ST_MAX_LOGIT_BIASES);
+    ST_JSON_FOREACH (member, biases) {
+        st_str key = st_json_key(member);
+        int32_t token = 0;
+        double bias = 0;
+        if (!read_token_key(key, vocabulary, &token))
+            return st_refuse_field(fields->failure, "logit_bias",
+                                   "logit_bias's keys must be token ids from 0 to %u, not \"%.*s\"",
+                                   vocabulary - 1, (int)ST_MIN(key.length, 40), key.data);
+        if (!st_json_number(member, &bias) || bias < -MAX_BIAS || bias > MAX_BIAS)
+            return st_refuse_field(fields->failure, "logit_bias",
+                                   "logit_bias[\"%d\"] must be a number from -%d to %d", token,
+                                   MAX_BIAS, MAX_BIAS);
+        ST_PUSH(&request->biases, (st_logit_bias){token, (float)bias});
+    }
+    return true;
+}
+
+bool st_request_read_sampling(st_request *request, const st_fields *fields) {
+    st_sampling *sampling = &request->sampling;
+    int64_t top_k = sampling->top_k, seed = (int64_t)sampling->seed;
+    if (!st_fields_float(fields, "temperature", 0, 1e6, &sampling->temperature) ||
+        !st_fields_float(fields, "top_p", 0, 1, &sampling->top_p) ||
+        !st_fields_float(fields, "min_p", 0, 1, &sampling->min_p) ||
+        !st_fields_float(fields, "presence_penalty", -2, 2, &sampling->presence_penalty) ||
+        !st_fields_float(fields, "frequency_penalty", -2, 2, &sampling->frequency_penalty) ||
+        !st_fields_float(fields, "repetition_penalty", 0.01, 100, &sampling->repetition_penalty) ||
+        !st_fields_integer(fields, "top_k", -1, INT64_MAX, &top_k) ||
+        !st_fields_integer(fields, "seed", INT64_MIN, INT64_MAX, &seed))
+        return false;
+    /* What is too small for a float behaves as its limit does. */
+    if (sampling->temperature < FLT_MIN || sampling->top_p < FLT_MIN) {
+        sampling->temperature = 0;
+        sampling->top_p = 1;
+    }
+    sampling->top_k = top_k > 0 && top_k < fields->served->model.vocabulary ? (uint32_t)top_k : 0;
+    sampling->seed = (uint64_t)seed;
+    return read_biases(request, fields);
+}
+
+static bool add_stop(st_request *request, const st_fields *fields, const st_json *value) {
+    st_str text;
+    if (!st_json_string(value, &text) || text.length == 0 || text.length > MAX_STOP_BYTES ||
+        request->stops.count == MAX_STOPS)
+        return st_refuse_field(fields->failure, "stop",
+                               "stop must be a string of 1 to %d bytes, or an array of at most %d "
+                               "such strings",
+                               MAX_STOP_BYTES, MAX_STOPS);
+    ST_PUSH(&request->stops, (st_str){st_str_copy(text), text.length});
+    return true;
+}
+
+static bool read_stop_strings(st_request *request, const st_fields *fields) {
+    const st_json *stop = st_json_get(fields->object, "stop");
+    if (stop && st_json_type_of(stop) != ST_JSON_ARRAY)
+        return add_stop(request, fields, stop);
+    ST_JSON_FOREACH (item, stop)
+        if (!add_stop(request, fields, item))
+            return false;
+    return true;
+}
+
+bool st_request_read_stops(st_request *request, const st_fields *fields) {
+    const st_model *model = &fields->served->model;
+    bool ignore_eos = false;
+    if (!read_stop_strings(request, fields) || !st_fields_bool(fields, "ignore_eos", &ignore_eos) ||
+        !st_fields_tokens(fields, "stop_token_ids", &request->stop_tokens))
+        return false;
+    if (request->stop_tokens.count > MAX_STOP_TOKENS)
+        return st_refuse_field(fields->failure, "stop_token_ids",
+                               "stop_token_ids may hold at most %d ids", MAX_STOP_TOKENS);
+    for (uint32_t i = 0; !ignore_eos && i < model->eos_count; i++)
+        ST_PUSH(&request->stop_tokens, model->eos_tokens[i]);
+    return true;
+}
+
+bool st_request_read_choices(st_request *request, const st_fields *fields) {
+    /* More than the queue holds could never be admitted. */
+    uint32_t most = ST_MIN(fields->config->limits.choices, fields->config->limits.queued_requests);
+    int64_t n = request->choice_count;
+    bool beam_search = false;
+    if (!st_fields_integer(fields, "n", 1, most, &n) ||
+        !st_fields_bool(fields, "use_beam_search", &beam_search))
+        return false;
+    request->choice_count = (uint32_t)n;
+    int64_t best_of = n;
+    if (!st_fields_integer(fields, "best_of", n, n, &best_of))
+        return st_refuse_field(fields->failure, "best_of",
+                               "best_of must equal n, which is %u; ask for more choices with n, "
+                               "and rank them by their logprobs",
+                               request->choice_count);
+    return !beam_search ||
+           st_refuse_field(fields->failure, "use_beam_search",
+                           "beam search is not supported; leave use_beam_search out");
+}
+
+static bool tokenize(st_request *request, const st_fields *fields, st_str text) {
+    st_error error;
+    if (!st_tokenizer_encode(fields->served->tokenizer, text, true, &request->prompt, &error))
+        return st_refuse_field(fields->failure, "prompt", "the prompt cannot be tokenized: %s",
+                               error.message);
+    for (size_t i = 0; i < request->prompt.count; i++)
+        if ((uint32_t)request->prompt.items[i] >= fields->served->model.vocabulary)
+            return st_refuse_field(fields->failure, "prompt",
+                                   "the prompt holds token %d, which the tokenizer has but the "
+                                   "model lacks; leave it out",
+                                   request->prompt.items[i]);
+    return true;
+}
+
+bool st_request_read_prompt(st_request *request, const st_fields *fields) {
+    const st_json *prompt = st_json_get(fields->object, "prompt");
+    st_str text;
+    bool is_text = st_json_string(prompt, &text);
+    if (!is_text && st_json_type_of(prompt) != ST_JSON_ARRAY)
+        return st_refuse_field(fields->failure, "prompt",
+                               "prompt is required, as a string or an array of token ids");
+    if (is_text ? !tokenize(request, fields, text)
+                : !st_fields_tokens(fields, "prompt", &request->prompt))
+        return false;
+    return request->prompt.count > 0 ||
+           st_refuse_field(fields->failure, "prompt",
+                           "the prompt is empty; give at least one token");
+}
+
+bool st_request_limit_output(st_request *request, const st_fields *fields, int64_t max_tokens) {
+    uint32_t max_context = fields->served->max_context;
+    size_t prompt = request->prompt.count;
+    if (max_tokens > (int64_t)max_context - (int64_t)prompt)
+        return st_refuse(fields->failure, 400, "context_length_exceeded",
+                         prompt < max_context ? "max_tokens" : "prompt",
+                         "the prompt's %zu tokens and max_tokens of %" PRId64 " are more than the "
+                         "context of %u tokens; shorten the prompt or lower max_tokens",
+                         prompt, max_tokens, max_context);
+    request->max_tokens = (uint32_t)max_tokens;
+    return true;
+}

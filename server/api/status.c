@@ -1,0 +1,63 @@
+/* GET /admin/status. */
+#include <inttypes.h>
+
+#include "base/json.h"
+#include "base/version.h"
+#include "server/api/api.h"
+
+static void write_devices(st_buf *out, const st_worker_config *config) {
+    st_buf_puts(out, ",\"devices\":[");
+    for (uint32_t i = 0; i < config->device_count; i++) {
+        st_buf_puts(out, i ? "," : "");
+        if (config->devices[i] == ST_DEVICE_CPU)
+            st_buf_puts(out, "\"cpu\"");
+        else
+            st_buf_printf(out, "\"cuda:%d\"", config->devices[i]);
+    }
+    st_buf_puts(out, "]");
+}
+
+static void write_worker(st_buf *out, uint32_t index, const st_worker_config *config,
+                         const st_worker_status *status) {
+    const st_worker_stats *stats = &status->stats;
+    st_buf_printf(out, "{\"id\":\"w%u\",\"role\":\"%s\",\"state\":\"%s\",\"backend\":", index,
+                  st_role_name(config->role), status->state);
+    if (status->backend)
+        st_json_write_string(out, st_str_from(status->backend));
+    else
+        st_buf_puts(out, "null");
+    write_devices(out, config);
+    st_buf_puts(out, ",\"pids\":[");
+    if (status->pid)
+        st_buf_printf(out, "%d", status->pid);
+    st_buf_printf(out, "],\"blocks\":{\"total\":%u,\"free\":%u,\"cached\":%u,\"used\":%u}",
+                  status->blocks, stats->blocks_free, stats->blocks_cached, stats->blocks_used);
+    st_buf_printf(out, ",\"requests\":{\"running\":%u,\"waiting\":%u}", stats->running,
+                  stats->waiting);
+    st_buf_printf(out, ",\"preemptions\":%" PRIu64 ",\"restarts\":%u}", stats->preemptions,
+                  status->restarts);
+}
+
+void st_api_status(st_api *api, st_http_exchange *exchange) {
+    st_buf out = {0};
+    st_buf_puts(&out, "{\"model\":");
+    st_json_write_string(&out, st_str_from(api->config->served_name));
+    st_buf_puts(&out, ",\"version\":\"" ST_VERSION "\",\"workers\":[");
+    uint64_t sequences = 0, blocks = 0, bytes = 0;
+    for (uint32_t i = 0; api->supervisor && i < api->config->worker_count; i++) {
+        st_worker_status status = st_supervisor_worker(api->supervisor, i);
+        st_buf_puts(&out, i ? "," : "");
+        write_worker(&out, i, &api->config->workers[i], &status);
+        sequences += status.stats.migrated_sequences;
+        blocks += status.stats.migrated_blocks;
+        bytes += status.stats.migrated_bytes;
+    }
+    const char *transport = api->supervisor ? st_supervisor_transport(api->supervisor) : "none";
+    st_buf_puts(&out, "],\"migration\":{\"transport\":");
+    st_json_write_string(&out, st_str_from(transport));
+    st_buf_printf(&out,
+                  ",\"requests\":%" PRIu64 ",\"blocks\":%" PRIu64 ",\"bytes\":%" PRIu64 "}}\n",
+                  sequences, blocks, bytes);
+    st_http_reply(exchange, 200, "application/json", st_buf_str(&out));
+    st_buf_free(&out);
+}

@@ -1,0 +1,284 @@
+#include "server/front.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "base/log.h"
+#include "models/hub.h"
+#include "server/api/api.h"
+
+enum {
+    DRAIN_POLL_MS = 20,
+    LAST_WORDS_MS = 1000, /* for clients to read why their requests were ended */
+    OWN_FILES = 128,      /* kept from connections, beside one for each worker */
+};
+
+static const st_http_limits FIXED_HTTP_LIMITS = {
+    .head_bytes = 32 << 10,
+    .read_timeout_ms = 30000,
+    .write_timeout_ms = 300000,
+    .idle_timeout_ms = 600000,
+    .filler_ms = 15000,
+};
+
+typedef struct front_state front_state;
+
+/* A part of start-up that blocks, and so runs on the pool; then what follows it, on the loop. */
+typedef struct {
+    bool (*work)(front_state *front, st_error *error);
+    void (*then)(front_state *front);
+} start_step;
+
+struct front_state {
+    uv_loop_t loop;
+    st_config *config;
+    st_served_model served;
+    st_api api;
+    st_http_server *http;
+    uint32_t port;
+    uv_signal_t signals[2];
+
+    st_gpu_probe probe; /* its pid is 0 if there is none to finish */
+    uint32_t gpu_count;
+    st_error why_no_gpu;
+    uv_work_t step_work;
+    start_step step;
+    bool step_ok;
+    st_error step_error;
+    bool tokenizer_loaded;
+
+    uv_timer_t drain_timer;
+    uint64_t drain_deadline_ms;
+    atomic_bool stopped;
+    int exit_status;
+    st_error *error;
+};
+
+/* Closes everything, after which the loop runs out. */
+static void stop(front_state *front) {
+    if (atomic_exchange(&front->stopped, true))
+        return;
+    st_http_server_close(front->http);
+    if (front->api.supervisor)
+        st_supervisor_stop(front->api.supervisor);
+    uv_close((uv_handle_t *)&front->drain_timer, NULL);
+}
+
+static void fail(front_state *front, int exit_status, const st_error *error) {
+    if (front->stopped)
+        return;
+    front->exit_status = exit_status;
+    *front->error = *error;
+    stop(front);
+}
+
+static void on_drain_tick(uv_timer_t *timer) {
+    front_state *front = timer->data;
+    uint64_t now_ms = uv_now(&front->loop);
+    if (!st_http_server_is_busy(front->http) ||
+        now_ms >= front->drain_deadline_ms + LAST_WORDS_MS) {
+        stop(front);
+    } else if (now_ms >= front->drain_deadline_ms) {
+        st_failure failure;
+        st_failure_set(&failure, 503, "shutting_down", NULL,
+                       "the server shut down before this request had finished; send it again");
+        st_dispatcher_fail_all(st_supervisor_dispatcher(front->api.supervisor), &failure);
+    }
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    (void)number;
+    front_state *front = handle->data;
+    if (front->stopped || front->api.phase == ST_API_STARTING) {
+        stop(front);
+    } else if (front->api.phase == ST_API_DRAINING) {
+        front->drain_deadline_ms = ST_MIN(front->drain_deadline_ms, uv_now(&front->loop));
+    } else {
+        double timeout_s = front->config->shutdown_timeout_s;
+        st_log(ST_LOG_INFO, "stopping: requests have %g s to finish, unless a second signal comes",
+               timeout_s);
+        front->api.phase = ST_API_DRAINING;
+        front->drain_deadline_ms = uv_now(&front->loop) + (uint64_t)(timeout_s * 1000);
+        uv_timer_start(&front->drain_timer, on_drain_tick, 0, DRAIN_POLL_MS);
+    }
+}
+
+static void serve_if_ready(front_state *front) {
+    if (!front->tokenizer_loaded || front->served.max_context == 0)
+        return;
+    front->api.phase = ST_API_SERVING;
+    st_log(ST_LOG_INFO, "serving %s with a max_context of %u tokens", front->config->served_name,
+           front->served.max_context);
+    const char *host = front->config->listen.host;
+    bool ipv6 = strchr(host, ':');
+    printf("listening on http://%s%s%s:%u\n", ipv6 ? "[" : "", host, ipv6 ? "]" : "", front->port);
+    fflush(stdout);
+}
+
+static void on_workers_started(void *context, uint32_t max_context) {
+    front_state *front = context;
+    front->served.max_context = max_context;
+    serve_if_ready(front);
+}
+
+static void on_workers_failed(void *context, const st_error *error) {
+    fail(context, ST_EXIT_FAILURE, error);
+}
+
+static void work_on_step(uv_work_t *work) {
+    front_state *front = work->data;
+    front->step_ok = front->step.work(front, &front->step_error);
+}
+
+static void after_step(uv_work_t *work, int status) {
+    (void)status;
+    front_state *front = work->data;
+    if (!front->step_ok)
+        fail(front, ST_EXIT_FAILURE, &front->step_error);
+    if (!front->stopped)
+        front->step.then(front);
+}
+
+static void begin_step(front_state *front, start_step step) {
+    front->step = step;
+    front->step_work.data = front;
+    uv_queue_work(&front->loop, &front->step_work, work_on_step, after_step);
+}
+
+static bool load_tokenizer(front_state *front, st_error *error) {
+    front->served.tokenizer = st_tokenizer_load(front->served.folder, error);
+    return front->served.tokenizer;
+}
+
+static void note_tokenizer(front_state *front) {
+    front->tokenizer_loaded = true;
+    serve_if_ready(front);
+}
+
+static bool get_model(front_state *front, st_error *error) {
+    const st_config *config = front->config;
+    st_hub_options options = {.weights = !config->dummy_weights && config->worker_count > 0,
+                              .cancel = &front->stopped};
+    front->served.folder = st_hub_resolve(config->model, options, error);
+    return front->served.folder && st_model_read(&front->served.model, front->served.folder, error);
+}
+
+static void start_workers(front_state *front) {
+    const st_config *config = front->config;
+    uint32_t limit = front->served.model.max_positions;
+    if (config->max_context > limit) {
+        st_error error;
+        st_error_set(&error,
+                     "max_context is %u, but the model has only %u positions; use %u or less",
+                     config->max_context, limit, limit);
+        fail(front, ST_EXIT_USAGE, &error);
+        return;
+    }
+    if (config->worker_count == 0)
+        st_log(ST_LOG_WARNING, "the config names no workers, so no request can be served");
+    begin_step(front, (start_step){load_tokenizer, note_tokenizer});
+    front->api.supervisor =
+        st_supervisor_create(&front->loop, config, &front->served,
+                             (st_supervisor_watcher){on_workers_started, on_workers_failed, front});
+    st_supervisor_start(front->api.supervisor);
+}
+
+static void finish_probe(front_state *front) {
+    if (front->probe.pid)
+        front->gpu_count = st_gpu_probe_finish(&front->probe, &front->stopped, &front->why_no_gpu);
+    front->probe.pid = 0;
+}
+
+static bool place_workers(front_state *front, st_error *error) {
+    bool counted = front->probe.pid;
+    finish_probe(front);
+    bool none = counted && front->gpu_count == 0 && !front->stopped;
+    if (!st_config_place_workers(front->config, front->gpu_count, error)) {
+        if (none)
+            st_error_prefix(error, "%s", front->why_no_gpu.message);
+        return false;
+    }
+    if (none)
+        st_log(ST_LOG_WARNING, "running on the CPU: %s", front->why_no_gpu.message);
+    return true;
+}
+
+static void begin_getting_model(front_state *front) {
+    begin_step(front, (start_step){get_model, start_workers});
+}
+
+/* Takes all the file descriptors allowed, and keeps enough from clients to restart a worker. */
+static uint32_t connection_limit(const st_config *config) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0)
+        return config->limits.connections;
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
+        files.rlim_cur = files.rlim_max;
+    rlim_t kept = ST_MIN(OWN_FILES + config->worker_count, files.rlim_cur / 2);
+    if (config->limits.connections <= files.rlim_cur - kept)
+        return config->limits.connections;
+    uint32_t most = (uint32_t)(files.rlim_cur - kept);
+    st_log(ST_LOG_WARNING, "only %u of limits.connections can be open; raise `ulimit -n`", most);
+    return most;
+}
+
+static void begin(front_state *front) {
+    static const int SIGNALS[] = {SIGTERM, SIGINT};
+    const st_config *config = front->config;
+    for (size_t i = 0; i < ST_COUNT(SIGNALS); i++) {
+        uv_signal_init(&front->loop, &front->signals[i]);
+        front->signals[i].data = front;
+        uv_signal_start(&front->signals[i], on_signal, SIGNALS[i]);
+        uv_unref((uv_handle_t *)&front->signals[i]);
+    }
+    uv_timer_init(&front->loop, &front->drain_timer);
+    front->drain_timer.data = front;
+
+    st_http_limits limits = FIXED_HTTP_LIMITS;
+    limits.body_bytes = config->limits.body_bytes;
+    limits.buffered_bytes = config->limits.buffered_bytes;
+    limits.connections = connection_limit(config);
+    front->api = (st_api){.loop = &front->loop, .config = config, .served = &front->served};
+    front->http = st_http_server_create(&front->loop, limits, st_api_handle, &front->api);
+    front->port = config->listen.port;
+    st_error error;
+    if (!st_http_server_listen(front->http, config->listen.host, &front->port, &error)) {
+        fail(front, ST_EXIT_FAILURE, &error);
+        return;
+    }
+    st_log(ST_LOG_INFO, "bound to %s port %u; loading %s", config->listen.host, front->port,
+           config->model);
+    begin_step(front, (start_step){place_workers, begin_getting_model});
+}
+
+static void release(front_state *front) {
+    finish_probe(front);
+    for (size_t i = 0; i < ST_COUNT(front->signals); i++)
+        uv_close((uv_handle_t *)&front->signals[i], NULL);
+    uv_run(&front->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&front->loop);
+    if (front->api.supervisor)
+        st_supervisor_free(front->api.supervisor);
+    if (front->served.tokenizer)
+        st_tokenizer_free(front->served.tokenizer);
+    free(front->served.folder);
+}
+
+int st_front_run(st_config *config, st_gpu_counter count_gpus, st_error *error) {
+    front_state front = {.config = config, .error = error};
+    signal(SIGPIPE, SIG_IGN);
+    if (st_config_needs_gpu_count(config) && !st_gpu_probe_start(&front.probe, count_gpus, error))
+        return ST_EXIT_FAILURE;
+    int status = uv_loop_init(&front.loop);
+    if (status != 0) {
+        st_error_set(error, "cannot start the event loop: %s", uv_strerror(status));
+        return ST_EXIT_FAILURE;
+    }
+    begin(&front);
+    uv_run(&front.loop, UV_RUN_DEFAULT);
+    release(&front);
+    return front.exit_status;
+}

@@ -1,0 +1,22 @@
+/* Counts GPUs in a child process, so that the front never loads the driver. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+
+typedef uint32_t (*st_gpu_counter)(st_error *why_none);
+
+typedef struct {
+    pid_t pid;
+    int answer_fd;
+} st_gpu_probe;
+
+/* Forks, so call it before any thread is started or socket opened. */
+bool st_gpu_probe_start(st_gpu_probe *probe, st_gpu_counter count, st_error *error);
+
+/* Waits for the count, or until `cancel` is set, and ends the child. */
+uint32_t st_gpu_probe_finish(const st_gpu_probe *probe, const atomic_bool *cancel,
+                             st_error *why_none);

@@ -1,0 +1,94 @@
+/* What the files of server/http share: server.c listens and keeps time, connection.c moves bytes,
+ * parser.c reads requests and reply.c writes replies. */
+#pragma once
+
+#include <llhttp.h>
+#include <sys/queue.h>
+
+#include "server/http/http.h"
+#include "server/outbox.h"
+
+typedef enum {
+    ST_HTTP_IDLE,      /* between requests */
+    ST_HTTP_READING,   /* part of a request has come */
+    ST_HTTP_ANSWERING, /* the handler has the exchange */
+    ST_HTTP_ENDING,    /* the last reply is on its way, and input is thrown away */
+    ST_HTTP_LINGERING, /* it is sent; closing on unread input would reset it out of the client */
+    ST_HTTP_CLOSED,
+} st_http_state;
+
+typedef struct st_http_connection st_http_connection;
+
+struct st_http_exchange {
+    st_http_connection *connection;
+    st_buf target;
+    st_buf headers; /* name, NUL, value, NUL, ... */
+    st_buf body;
+    size_t head_bytes;
+    size_t body_bytes; /* counted as buffered, even once the body is taken */
+    const char *method;
+    bool head_read, head_only, keep_alive, chunked_reply;
+    st_http_watcher watcher;
+    st_buf extra_headers;
+    const char *filler;
+    bool wants_room;
+};
+
+struct st_http_connection {
+    uv_tcp_t socket;
+    uv_shutdown_t shutdown;
+    st_http_server *server;
+    st_http_state state;
+    llhttp_t parser;
+    st_http_exchange exchange;
+    st_buf backlog; /* input that came while an earlier request was being answered */
+    bool backlog_dropped, input_ended;
+    st_outbox outbox;
+    size_t counted_bytes; /* its share of the server's `buffered_bytes` */
+    uint64_t deadline_ms; /* of any state but ANSWERING */
+    uint64_t wrote_ms;    /* when the client last took some output */
+    size_t unsent_bytes;  /* as of the last sweep */
+    bool due;
+    LIST_ENTRY(st_http_connection) in_server;
+    TAILQ_ENTRY(st_http_connection) in_due;
+};
+
+enum { ST_HTTP_READ_BYTES = 256 << 10 };
+
+struct st_http_server {
+    uv_loop_t *loop;
+    uv_tcp_t listener;
+    uv_prepare_t before_poll;
+    uv_timer_t sweep;
+    uint32_t open_handles; /* of those three */
+    st_http_limits limits;
+    st_http_handler handler;
+    void *context;
+    llhttp_settings_t settings;
+    LIST_HEAD(, st_http_connection) connections;
+    TAILQ_HEAD(, st_http_connection) due;
+    uint32_t connection_count;
+    uint64_t buffered_bytes;
+    char input[ST_HTTP_READ_BYTES];
+};
+
+/* NULL if the client has already gone. */
+st_http_connection *st_http_connection_accept(st_http_server *server);
+void st_http_connection_close(st_http_connection *connection);
+/* Has st_http_connection_serve called before the loop next waits. */
+void st_http_connection_wake(st_http_connection *connection);
+/* Sends what has been written, then does whatever that makes room for. */
+void st_http_connection_serve(st_http_connection *connection);
+void st_http_connection_check_time(st_http_connection *connection);
+/* Whether `bytes` more of input would stay within the limit for all connections. */
+bool st_http_connection_may_buffer(st_http_connection *connection, size_t bytes);
+bool st_http_connection_is_behind(const st_http_connection *connection);
+/* The reply is complete: forgets the request, and awaits the next or ends. */
+void st_http_connection_end_exchange(st_http_connection *connection);
+/* Answers a request that will not be read to its end, and so ends the connection. */
+void st_http_connection_refuse(st_http_connection *connection, const st_failure *failure);
+
+void st_http_parser_configure(llhttp_settings_t *settings);
+/* Reads until `input` or a request ends, and returns the bytes used. A whole request leaves the
+ * connection ANSWERING; a bad one is refused. */
+size_t st_http_parser_feed(st_http_connection *connection, st_str input);

@@ -1,0 +1,64 @@
+/* An HTTP/1.1 server on one libuv loop. It reads whole requests within limits, hands them over one
+ * at a time for each connection, and sends all that a turn of the loop wrote in one system call. */
+#pragma once
+
+#include <uv.h>
+
+#include "server/failure.h"
+
+typedef struct st_http_server st_http_server;
+
+/* A request and its reply. It is valid until the reply is complete or `left` is called. */
+typedef struct st_http_exchange st_http_exchange;
+
+typedef struct {
+    uint64_t head_bytes, body_bytes;
+    uint64_t buffered_bytes; /* bodies and unsent replies, of all connections together */
+    uint32_t connections;
+    uint32_t read_timeout_ms;  /* for a request's head, and for a body that stalls or trickles */
+    uint32_t write_timeout_ms; /* for a client that reads nothing */
+    uint32_t idle_timeout_ms;  /* between requests */
+    uint32_t filler_ms;        /* of silence, before a stream is sent its filler */
+} st_http_limits;
+
+typedef void (*st_http_handler)(void *context, st_http_exchange *exchange);
+
+st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
+                                      st_http_handler handler, void *context);
+/* Port 0 picks a free one; `*port` becomes the one that is bound. */
+bool st_http_server_listen(st_http_server *server, const char *host, uint32_t *port,
+                           st_error *error);
+/* Whether any request is being answered, or any reply is still unsent. */
+bool st_http_server_is_busy(const st_http_server *server);
+/* Drops every connection. The server is freed once the loop has closed its handles. */
+void st_http_server_close(st_http_server *server);
+
+/* The request. HEAD reads as GET, and its reply's body is left out. */
+const char *st_http_method(const st_http_exchange *exchange);
+st_str st_http_path(const st_http_exchange *exchange); /* without the query */
+/* The first header of that name in any case, or NULL. */
+const char *st_http_header(const st_http_exchange *exchange, const char *name);
+/* The caller owns the result, which counts as buffered until it calls st_http_release_body. */
+st_buf st_http_take_body(st_http_exchange *exchange);
+void st_http_release_body(st_http_exchange *exchange);
+
+/* For a reply that outlasts the handler. Neither is called from inside an st_http_ call. */
+typedef struct {
+    void (*left)(void *context);     /* the client has gone, and the exchange with it */
+    void (*writable)(void *context); /* st_http_has_room said no, and would now say yes */
+    void *context;
+} st_http_watcher;
+
+void st_http_watch(st_http_exchange *exchange, st_http_watcher watcher);
+
+/* The reply: any extra headers, then one whole body, one failure or one stream. */
+void st_http_add_header(st_http_exchange *exchange, const char *name, const char *value);
+void st_http_reply(st_http_exchange *exchange, int status, const char *content_type, st_str body);
+void st_http_reply_failure(st_http_exchange *exchange, const st_failure *failure);
+
+/* `filler`, a literal or NULL, is sent as a chunk whenever the stream has been silent too long. */
+void st_http_stream_begin(st_http_exchange *exchange, const char *content_type, const char *filler);
+/* False while the client is behind: hold further chunks back until `writable`. */
+bool st_http_has_room(st_http_exchange *exchange);
+void st_http_stream_write(st_http_exchange *exchange, st_str chunk);
+void st_http_stream_end(st_http_exchange *exchange);

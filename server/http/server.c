@@ -1,0 +1,136 @@
+/* The listening socket, and the two moments at which every connection is looked at: before the loop
+ * waits, and on a slow timer. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "server/http/connection.h"
+
+enum {
+    BACKLOG = 8192,
+    MAX_SWEEP_MS = 1000,
+    MAX_REFUSED_CONNECTIONS = 64, /* being told of the limit at once; others are just closed */
+};
+
+static void serve_due(uv_prepare_t *handle) {
+    st_http_server *server = handle->data;
+    while (!TAILQ_EMPTY(&server->due))
+        st_http_connection_serve(TAILQ_FIRST(&server->due));
+}
+
+static void sweep(uv_timer_t *timer) {
+    st_http_server *server = timer->data;
+    st_http_connection *next = LIST_FIRST(&server->connections);
+    while (next) {
+        st_http_connection *connection = next;
+        next = LIST_NEXT(connection, in_server);
+        st_http_connection_check_time(connection);
+    }
+}
+
+st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
+                                      st_http_handler handler, void *context) {
+    st_http_server *server = st_alloc(1, sizeof *server);
+    server->loop = loop;
+    server->limits = limits;
+    server->handler = handler;
+    server->context = context;
+    st_http_parser_configure(&server->settings);
+    LIST_INIT(&server->connections);
+    TAILQ_INIT(&server->due);
+
+    uv_tcp_init(loop, &server->listener);
+    uv_prepare_init(loop, &server->before_poll);
+    uv_timer_init(loop, &server->sweep);
+    server->listener.data = server->before_poll.data = server->sweep.data = server;
+    server->open_handles = 3;
+    uint64_t sweep_ms = ST_MIN(limits.read_timeout_ms / 4 + 1, MAX_SWEEP_MS);
+    uv_prepare_start(&server->before_poll, serve_due);
+    uv_timer_start(&server->sweep, sweep, sweep_ms, sweep_ms);
+    return server;
+}
+
+static void on_connection(uv_stream_t *listener, int status) {
+    st_http_server *server = listener->data;
+    st_http_connection *connection = status == 0 ? st_http_connection_accept(server) : NULL;
+    if (!connection || server->connection_count <= server->limits.connections)
+        return;
+    if (server->connection_count - server->limits.connections > MAX_REFUSED_CONNECTIONS) {
+        st_http_connection_close(connection);
+        return;
+    }
+    st_failure failure;
+    st_failure_set(&failure, 503, "too_many_connections", NULL,
+                   "the server already has %u connections; retry, or raise limits.connections",
+                   server->limits.connections);
+    st_http_connection_refuse(connection, &failure);
+}
+
+/* "localhost" names both families, and more clients can reach the IPv4 one. */
+static const struct sockaddr *preferred_address(const struct addrinfo *addresses) {
+    for (const struct addrinfo *each = addresses; each; each = each->ai_next)
+        if (each->ai_family == AF_INET)
+            return each->ai_addr;
+    return addresses->ai_addr;
+}
+
+static uint32_t bound_port(const uv_tcp_t *listener) {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    } address = {.v6 = {0}};
+    int length = sizeof address;
+    uv_tcp_getsockname(listener, &address.any, &length);
+    return ntohs(address.any.sa_family == AF_INET ? address.v4.sin_port : address.v6.sin6_port);
+}
+
+static const char *listen_advice(int status) {
+    if (status == UV_EADDRINUSE)
+        return "stop the program that has it, or choose another with --port";
+    if (status == UV_EACCES)
+        return "choose a port above 1023 with --port";
+    return "give --host an address of this machine, such as 127.0.0.1 or 0.0.0.0";
+}
+
+bool st_http_server_listen(st_http_server *server, const char *host, uint32_t *port,
+                           st_error *error) {
+    char service[16];
+    snprintf(service, sizeof service, "%u", *port);
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    uv_getaddrinfo_t lookup;
+    int status = uv_getaddrinfo(server->loop, &lookup, NULL, host, service, &hints);
+    if (status == 0) {
+        status = uv_tcp_bind(&server->listener, preferred_address(lookup.addrinfo), 0);
+        uv_freeaddrinfo(lookup.addrinfo);
+    }
+    if (status == 0)
+        status = uv_listen((uv_stream_t *)&server->listener, BACKLOG, on_connection);
+    if (status != 0)
+        return st_fail(error, "cannot listen on %s port %u: %s; %s", host, *port,
+                       uv_strerror(status), listen_advice(status));
+    *port = bound_port(&server->listener);
+    return true;
+}
+
+bool st_http_server_is_busy(const st_http_server *server) {
+    for (const st_http_connection *connection = LIST_FIRST(&server->connections); connection;
+         connection = LIST_NEXT(connection, in_server))
+        if (connection->state == ST_HTTP_ANSWERING || st_outbox_bytes(&connection->outbox) > 0)
+            return true;
+    return false;
+}
+
+static void on_handle_closed(uv_handle_t *handle) {
+    st_http_server *server = handle->data;
+    if (--server->open_handles == 0)
+        free(server);
+}
+
+void st_http_server_close(st_http_server *server) {
+    while (!LIST_EMPTY(&server->connections))
+        st_http_connection_close(LIST_FIRST(&server->connections));
+    uv_close((uv_handle_t *)&server->listener, on_handle_closed);
+    uv_close((uv_handle_t *)&server->before_poll, on_handle_closed);
+    uv_close((uv_handle_t *)&server->sweep, on_handle_closed);
+}

@@ -1,0 +1,87 @@
+/* A request for text, whichever route it came by: what was asked, and all that has been generated.
+ * The two together are enough to resume any of its sequences on any worker. */
+#pragma once
+
+#include "models/tokenizer/completion.h"
+#include "models/tokenizer/tokenizer.h"
+#include "server/failure.h"
+#include "wire/messages.h"
+
+typedef struct st_request st_request;
+
+typedef enum {
+    ST_LIFETIME_ISSUED,
+    ST_LIFETIME_CONTEXT_BEGIN,
+    ST_LIFETIME_CONTEXT_END,
+    ST_LIFETIME_MIGRATION_BEGIN,
+    ST_LIFETIME_MIGRATION_END,
+    ST_LIFETIME_DECODING_BEGIN,
+    ST_LIFETIME_DECODING_END,
+    ST_LIFETIME_EVENTS,
+} st_lifetime_event;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+    double monotonic_s; /* when it reached the front */
+    size_t text_end;    /* the choice's text was this long after it */
+    size_t tops_end;    /* and likewise its `tops` */
+} st_output_token;
+
+/* The output of one of a request's n sequences. */
+typedef struct {
+    st_request *request;
+    uint32_t index;
+    uint64_t sequence_id;
+    ST_VECTOR(st_output_token) tokens;
+    ST_VECTOR(st_token_logprob) tops;
+    st_completion *completion;
+    st_buf text; /* valid UTF-8, and never taken back */
+    st_finish finish;
+    uint32_t first_worker, last_worker; /* that made its first and its latest token */
+    /* Epoch seconds. Once it has finished, the first `event_count` are set and in order. */
+    double events_s[ST_LIFETIME_EVENTS];
+    uint32_t event_count;
+} st_choice;
+
+/* Either call may free the request. */
+typedef struct {
+    void (*progressed)(void *context, const st_choice *choice); /* it has one more token */
+    void (*failed)(void *context, const st_failure *failure);   /* nothing follows */
+    void *context;
+} st_request_listener;
+
+struct st_request {
+    char id[40];
+    double issued_s; /* epoch */
+    st_tokens prompt;
+    uint32_t max_tokens, choice_count;
+    st_sampling sampling;
+    ST_VECTOR(st_logit_bias) biases;
+    st_tokens stop_tokens;
+    ST_VECTOR(st_str) stops; /* owned */
+
+    st_request_listener listener;
+    st_choice *choices; /* NULL until it is opened */
+    uint32_t unfinished;
+};
+
+/* A request issued now, with a random id and seed, one choice, neutral sampling and no prompt. */
+st_request *st_request_create(void);
+void st_request_free(st_request *request);
+
+/* Makes its choices, once all that is asked has been filled in. */
+void st_request_open(st_request *request);
+
+uint64_t st_request_completion_tokens(const st_request *request);
+
+/* Where a choice has got to. The record points into the request, and into `scratch`. */
+st_record st_choice_record(const st_choice *choice, st_tokens *scratch);
+
+/* Keeps the first time given for each event. */
+void st_choice_note_event(st_choice *choice, st_event_type type, double epoch_s);
+
+/* Appends a worker's token and the text that it settles, and finishes the choice if it is the last.
+ * `tops` holds the report's `top_count` entries. */
+void st_choice_add_token(st_choice *choice, const st_tokenizer *tokenizer, uint32_t worker,
+                         const st_token_report *report, const st_token_logprob *tops);

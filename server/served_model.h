@@ -1,0 +1,13 @@
+/* What the front knows of the model. It is filled in during start-up, and is constant, and so safe
+ * on any thread, from the moment that requests are taken. */
+#pragma once
+
+#include "models/model.h"
+#include "models/tokenizer/tokenizer.h"
+
+typedef struct {
+    char *folder;
+    st_model model;
+    st_tokenizer *tokenizer;
+    uint32_t max_context;
+} st_served_model;
