@@ -1,0 +1,151 @@
+/* A task takes some of the queries that one sequence has for one KV head, in order of row and then
+ * head. It widens a tile of keys and values once for them all. Tiles start at fixed positions, so
+ * a query meets the same ones in prefill and in decode, and at any block size. */
+#include "kernels/cpu/attention.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "kernels/cpu/step.h"
+
+typedef struct {
+    const st_cpu_step *step;
+    uint16_t *out;
+    const uint16_t *queries;
+    st_kv_cache cache;
+    uint32_t layer;
+    uint32_t group;        /* query heads for each KV head */
+    uint32_t task_queries; /* at most */
+} attention;
+
+typedef struct {
+    const attention *work;
+    const st_cpu_sequence *sequence;
+    uint32_t kv_head, first_query, queries;
+    float *keys, *values;
+    st_cpu_softmax softmax[ST_CPU_QUERY_BLOCK];
+} query_block;
+
+static void find_task(query_block *block, uint32_t task) {
+    const attention *work = block->work;
+    const st_cpu_step *step = work->step;
+    uint32_t low = 0, high = step->sequence_count - 1;
+    while (low < high) {
+        uint32_t middle = (low + high) / 2;
+        if (task < step->attention_end[middle])
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    /* Counted from the end, so that a prompt's longest tasks start first. */
+    uint32_t index = step->attention_end[low] - 1 - task;
+    block->sequence = &step->sequences[low];
+    block->kv_head = index % step->spec.kv_heads;
+    block->first_query = index / step->spec.kv_heads * work->task_queries;
+    uint32_t left = block->sequence->rows * work->group - block->first_query;
+    block->queries = ST_MIN(left, work->task_queries);
+}
+
+/* In `queries` and in `out`. */
+static size_t query_offset(const query_block *block, uint32_t query) {
+    const st_step_spec *spec = &block->work->step->spec;
+    size_t group = block->work->group, index = block->first_query + query;
+    size_t row = block->sequence->first_row + index / group;
+    return (row * spec->heads + block->kv_head * group + index % group) * spec->head_dim;
+}
+
+static uint32_t visible_keys(const query_block *block, uint32_t query) {
+    return block->sequence->cached + (block->first_query + query) / block->work->group + 1;
+}
+
+static void start_query(query_block *block, uint32_t query, float *scratch) {
+    const st_cpu_step *step = block->work->step;
+    uint32_t dim = step->spec.head_dim, width = step->head_width;
+    step->device->simd->widen(step->device->base.dtype, scratch, width,
+                              block->work->queries + query_offset(block, query), 1, dim);
+    float scale = 1 / sqrtf((float)dim);
+    for (uint32_t i = 0; i < dim; i++)
+        scratch[i] *= scale;
+    memset(scratch + width, 0, width * sizeof *scratch);
+    block->softmax[query] = (st_cpu_softmax){scratch, scratch + width, -INFINITY, 0};
+}
+
+static void load_tile(const query_block *block, uint32_t first, uint32_t end) {
+    const st_cpu_step *step = block->work->step;
+    const st_kv_cache *cache = &block->work->cache;
+    const st_cpu_device *device = step->device;
+    size_t width = step->head_width;
+    for (uint32_t position = first, run; position < end; position += run) {
+        run = ST_MIN(end - position, cache->block_tokens - position % cache->block_tokens);
+        const uint16_t *keys = st_cpu_step_key(step, cache, block->sequence, block->work->layer,
+                                               block->kv_head, position);
+        size_t at = (position - first) * width;
+        device->simd->widen(device->base.dtype, block->keys + at, width, keys, run,
+                            cache->head_dim);
+        device->simd->widen(device->base.dtype, block->values + at, width,
+                            keys + st_kv_tile_elements(cache), run, cache->head_dim);
+    }
+}
+
+static void finish_query(const query_block *block, uint32_t query) {
+    const st_cpu_step *step = block->work->step;
+    const st_cpu_softmax *softmax = &block->softmax[query];
+    float scale = 1 / softmax->total;
+    for (uint32_t i = 0; i < step->spec.head_dim; i++)
+        softmax->sums[i] *= scale;
+    step->device->simd->narrow(step->device->base.dtype,
+                               block->work->out + query_offset(block, query), softmax->sums,
+                               step->spec.head_dim);
+}
+
+static void attend_task(const void *job, uint32_t task, uint32_t thread) {
+    query_block block;
+    block.work = job;
+    find_task(&block, task);
+    const st_cpu_step *step = block.work->step;
+    size_t width = step->head_width, tile = ST_CPU_KEY_TILE * width;
+    block.keys = step->attention + 2 * (tile + ST_CPU_QUERY_BLOCK * width) * thread;
+    block.values = block.keys + tile;
+    for (uint32_t query = 0; query < block.queries; query++)
+        start_query(&block, query, block.values + tile + 2 * width * query);
+
+    uint32_t keys = visible_keys(&block, block.queries - 1);
+    for (uint32_t first = 0; first < keys; first += ST_CPU_KEY_TILE) {
+        load_tile(&block, first, ST_MIN(first + ST_CPU_KEY_TILE, keys));
+        for (uint32_t query = 0; query < block.queries; query++) {
+            uint32_t visible = visible_keys(&block, query);
+            if (visible > first)
+                step->device->simd->attend(&block.softmax[query], block.keys, block.values,
+                                           ST_MIN(visible - first, ST_CPU_KEY_TILE),
+                                           step->head_width);
+        }
+    }
+    for (uint32_t query = 0; query < block.queries; query++)
+        finish_query(&block, query);
+}
+
+static void run_attention(const void *arguments) {
+    attention work = *(const attention *)arguments;
+    const st_cpu_step *step = work.step;
+    uint32_t share = ST_CEIL_DIV(step->shape.rows * step->spec.heads, step->device->threads);
+    work.group = step->spec.heads / step->spec.kv_heads;
+    work.task_queries = ST_MIN(share, ST_CPU_QUERY_BLOCK);
+    uint32_t tasks = 0;
+    for (uint32_t i = 0; i < step->sequence_count; i++) {
+        uint32_t queries = step->sequences[i].rows * work.group;
+        tasks += ST_CEIL_DIV(queries, work.task_queries) * step->spec.kv_heads;
+        step->attention_end[i] = tasks;
+    }
+    st_cpu_pool_run(step->device->pool, attend_task, &work, tasks);
+}
+
+void st_cpu_attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer) {
+    attention work = {.step = st_cpu_step_of(step),
+                      .out = out,
+                      .queries = queries,
+                      .cache = *cache,
+                      .layer = layer};
+    st_cpu_queue_push(work.step->device->queue, run_attention, &work, sizeof work);
+}

@@ -1,0 +1,189 @@
+/* Every projection takes a block of rows through three jobs: widen and normalize each row, multiply
+ * by each strip of the matrix, and finish each row. Nothing is rounded to 16 bits before the end.
+ */
+#include "kernels/cpu/projection.h"
+
+#include <string.h>
+
+#include "base/memory.h"
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/step.h"
+
+enum { ROWS_PER_TASK = 4, TASKS_PER_THREAD = 16 };
+
+typedef struct projection projection;
+
+struct projection {
+    const st_cpu_step *step;
+    const st_cpu_matrix *matrix;
+    void *out;
+    const uint16_t *in;
+    uint32_t rows;
+    /* Turns a row's sums into its part of `out`. NULL: `out` is the sums themselves. */
+    void (*finish)(const projection *work, size_t row, float *sums);
+    st_kv_cache cache;
+    uint32_t layer;
+};
+
+typedef struct {
+    const projection *work;
+    uint32_t first_row, rows;
+    float *sums;
+    size_t sum_stride;
+    uint32_t strip_tasks;
+} row_block;
+
+static void prepare_rows(const void *job, uint32_t task, uint32_t thread) {
+    (void)thread;
+    const row_block *block = job;
+    const st_cpu_step *step = block->work->step;
+    const st_cpu_matrix *matrix = block->work->matrix;
+    const st_cpu_simd *simd = step->device->simd;
+    uint32_t first = task * ROWS_PER_TASK, rows = ST_MIN(block->rows - first, ROWS_PER_TASK);
+    float *inputs = step->inputs + first * step->input_stride;
+    const uint16_t *in = block->work->in + (size_t)(block->first_row + first) * matrix->depth;
+    simd->widen(step->device->base.dtype, inputs, step->input_stride, in, rows, matrix->depth);
+    for (uint32_t row = 0; matrix->gain && row < rows; row++)
+        simd->normalize(inputs + row * step->input_stride, matrix->gain, matrix->norm_epsilon,
+                        matrix->depth);
+}
+
+/* For a last strip that is wider than what is left of the rows of `product->out`. */
+static void multiply_part(const st_cpu_device *device, const st_cpu_product *product,
+                          uint32_t outputs) {
+    float whole[ST_CPU_ROW_BLOCK][ST_CPU_STRIP];
+    st_cpu_product padded = *product;
+    padded.out = (float *)whole;
+    padded.out_stride = ST_CPU_STRIP;
+    device->simd->multiply(device->base.dtype, &padded);
+    for (size_t row = 0; row < product->rows; row++)
+        memcpy(product->out + row * product->out_stride, whole[row], outputs * sizeof(float));
+}
+
+static void multiply_strips(const void *job, uint32_t task, uint32_t thread) {
+    (void)thread;
+    const row_block *block = job;
+    const st_cpu_step *step = block->work->step;
+    const st_cpu_matrix *matrix = block->work->matrix;
+    size_t strips = matrix->strips, end = strips * (task + 1) / block->strip_tasks;
+    for (size_t strip = strips * task / block->strip_tasks; strip < end; strip++) {
+        size_t first = strip * ST_CPU_STRIP;
+        st_cpu_product product = {.out = block->sums + first,
+                                  .in = step->inputs,
+                                  .biases = matrix->biases + first,
+                                  .weights = matrix->weights + first * matrix->depth,
+                                  .out_stride = block->sum_stride,
+                                  .in_stride = step->input_stride,
+                                  .rows = block->rows,
+                                  .depth = matrix->depth};
+        if (first + ST_CPU_STRIP <= block->sum_stride)
+            step->device->simd->multiply(step->device->base.dtype, &product);
+        else
+            multiply_part(step->device, &product, matrix->outputs - (uint32_t)first);
+    }
+}
+
+static void finish_rows(const void *job, uint32_t task, uint32_t thread) {
+    (void)thread;
+    const row_block *block = job;
+    uint32_t first = task * ROWS_PER_TASK, end = ST_MIN(first + ROWS_PER_TASK, block->rows);
+    for (size_t row = first; row < end; row++)
+        block->work->finish(block->work, block->first_row + row,
+                            block->sums + row * block->sum_stride);
+}
+
+static void run_projection(const void *arguments) {
+    const projection *work = arguments;
+    const st_cpu_step *step = work->step;
+    st_cpu_pool *pool = step->device->pool;
+    uint32_t strip_tasks = ST_MIN(work->matrix->strips, step->device->threads * TASKS_PER_THREAD);
+    for (uint32_t first = 0; first < work->rows; first += ST_CPU_ROW_BLOCK) {
+        uint32_t rows = ST_MIN(work->rows - first, ST_CPU_ROW_BLOCK);
+        row_block block = {work, first, rows, step->sums, step->sum_stride, strip_tasks};
+        if (!work->finish) {
+            block.sum_stride = work->matrix->outputs;
+            block.sums = (float *)work->out + first * block.sum_stride;
+        }
+        st_cpu_pool_run(pool, prepare_rows, &block, ST_CEIL_DIV(rows, ROWS_PER_TASK));
+        st_cpu_pool_run(pool, multiply_strips, &block, strip_tasks);
+        if (work->finish)
+            st_cpu_pool_run(pool, finish_rows, &block, ST_CEIL_DIV(rows, ROWS_PER_TASK));
+    }
+}
+
+static void queue_projection(projection work, st_step *step, const st_matrix *matrix) {
+    work.step = st_cpu_step_of(step);
+    work.matrix = st_cpu_matrix_of(matrix);
+    ST_ASSERT(work.rows <= work.step->spec.max_rows);
+    ST_ASSERT(work.matrix->depth + ST_CPU_MAX_LANES <= work.step->input_stride);
+    ST_ASSERT(!work.finish || work.matrix->outputs + ST_CPU_MAX_LANES <= work.step->sum_stride);
+    st_cpu_queue_push(work.step->device->queue, run_projection, &work, sizeof work);
+}
+
+static void rotate(float *head, const float *rotation, uint32_t half) {
+    for (uint32_t i = 0; i < half; i++) {
+        float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
+        head[i] = a * cosine - b * sine;
+        head[half + i] = b * cosine + a * sine;
+    }
+}
+
+static void finish_qkv(const projection *work, size_t row, float *sums) {
+    const st_cpu_step *step = work->step;
+    const st_cpu_simd *simd = step->device->simd;
+    st_dtype dtype = step->device->base.dtype;
+    uint32_t heads = step->spec.heads, kv_heads = step->spec.kv_heads, dim = step->spec.head_dim;
+    for (size_t head = 0; head < heads + kv_heads; head++)
+        rotate(sums + head * dim, step->rotations + row * dim, dim / 2);
+    simd->narrow(dtype, (uint16_t *)work->out + row * heads * dim, sums, heads * dim);
+
+    const st_cpu_sequence *sequence = &step->sequences[step->rows[row].sequence];
+    uint32_t position = sequence->cached + (uint32_t)row - sequence->first_row;
+    for (uint32_t head = 0; head < kv_heads; head++) {
+        uint16_t *key = st_cpu_step_key(step, &work->cache, sequence, work->layer, head, position);
+        simd->narrow(dtype, key, sums + (size_t)(heads + head) * dim, dim);
+        simd->narrow(dtype, key + st_kv_tile_elements(&work->cache),
+                     sums + (size_t)(heads + kv_heads + head) * dim, dim);
+    }
+}
+
+static void finish_add(const projection *work, size_t row, float *sums) {
+    const st_cpu_device *device = work->step->device;
+    uint32_t width = work->matrix->outputs;
+    device->simd->add(device->base.dtype, (uint16_t *)work->out + row * width, sums, width);
+}
+
+static void finish_gated(const projection *work, size_t row, float *sums) {
+    const st_cpu_device *device = work->step->device;
+    uint32_t width = work->matrix->outputs / 2;
+    device->simd->gate(device->base.dtype, (uint16_t *)work->out + row * width, sums, sums + width,
+                       width);
+}
+
+void st_cpu_project_qkv(st_step *step, void *queries, const st_kv_cache *cache, uint32_t layer,
+                        const void *x, const st_matrix *qkv) {
+    projection work = {.out = queries,
+                       .in = x,
+                       .rows = st_cpu_step_of(step)->queued_shape.rows,
+                       .finish = finish_qkv,
+                       .cache = *cache,
+                       .layer = layer};
+    queue_projection(work, step, qkv);
+}
+
+void st_cpu_project_add(st_step *step, void *x, const void *in, const st_matrix *matrix,
+                        uint32_t rows) {
+    projection work = {.out = x, .in = in, .rows = rows, .finish = finish_add};
+    queue_projection(work, step, matrix);
+}
+
+void st_cpu_project_gated(st_step *step, void *out, const void *x, const st_matrix *gate_up,
+                          uint32_t rows) {
+    projection work = {.out = out, .in = x, .rows = rows, .finish = finish_gated};
+    queue_projection(work, step, gate_up);
+}
+
+void st_cpu_project_logits(st_step *step, float *logits, const void *x, const st_matrix *head,
+                           uint32_t rows) {
+    queue_projection((projection){.out = logits, .in = x, .rows = rows}, step, head);
+}

@@ -1,0 +1,13 @@
+/* The CPU's linear layers; kernels/kernels.h says what each does. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+void st_cpu_project_qkv(st_step *step, void *queries, const st_kv_cache *cache, uint32_t layer,
+                        const void *x, const st_matrix *qkv);
+void st_cpu_project_add(st_step *step, void *x, const void *in, const st_matrix *matrix,
+                        uint32_t rows);
+void st_cpu_project_gated(st_step *step, void *out, const void *x, const st_matrix *gate_up,
+                          uint32_t rows);
+void st_cpu_project_logits(st_step *step, float *logits, const void *x, const st_matrix *head,
+                           uint32_t rows);

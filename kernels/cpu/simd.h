@@ -1,0 +1,65 @@
+/* The CPU's inner loops, built once for each instruction set from simd_loops.h.
+ *
+ * Each value is summed in one order, whatever is computed beside it. That is why results do not
+ * depend on batching, chunking or threads. Rows of floats are read and written in whole vectors, so
+ * they need room up to a multiple of ST_CPU_MAX_LANES; rows of 16-bit values need none. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/tensor.h"
+
+enum {
+    ST_CPU_MAX_LANES = 16,
+    ST_CPU_STRIP = 32,    /* outputs of a matrix that lie together */
+    ST_CPU_KEY_TILE = 64, /* tokens that attention takes at a time */
+};
+
+/* out[rows][ST_CPU_STRIP] = biases + in[rows][depth] · weightsᵀ */
+typedef struct {
+    float *out;
+    const float *in, *biases;
+    const uint16_t *weights; /* panels of [depth][2 * lanes], as st_cpu_panel_place orders them */
+    size_t out_stride, in_stride;
+    uint32_t rows, depth;
+} st_cpu_product;
+
+/* One query's softmax over the keys so far. */
+typedef struct {
+    const float *query; /* scaled */
+    float *sums;        /* of values, weighted by exp(score - highest) */
+    float highest, total;
+} st_cpu_softmax;
+
+typedef struct {
+    const char *name;
+    uint32_t lanes;
+    bool (*supported)(void);
+
+    /* `from` is [rows][width]. The last vector of each row of `to` is filled with zeros. */
+    void (*widen)(st_dtype dtype, float *to, size_t to_stride, const uint16_t *from, uint32_t rows,
+                  uint32_t width);
+    void (*narrow)(st_dtype dtype, uint16_t *to, const float *from, uint32_t width);
+    /* x += sums */
+    void (*add)(st_dtype dtype, uint16_t *x, const float *sums, uint32_t width);
+    /* out = silu(gate) * up */
+    void (*gate)(st_dtype dtype, uint16_t *out, const float *gate, const float *up, uint32_t width);
+    /* The RMS norm of a row from `widen`. */
+    void (*normalize)(float *row, const float *gain, float epsilon, uint32_t width);
+    void (*multiply)(st_dtype dtype, const st_cpu_product *product);
+    /* Takes in the first `count` of keys and values[ST_CPU_KEY_TILE][width], where `width` is a
+     * multiple of the lanes. The rest may hold anything. */
+    void (*attend)(st_cpu_softmax *softmax, const float *keys, const float *values, uint32_t count,
+                   uint32_t width);
+} st_cpu_simd;
+
+/* Where a panel keeps an output among its 2 * lanes. In bf16 the two vectors are interleaved, so
+ * that a shift widens one and a mask the other. */
+static inline uint32_t st_cpu_panel_place(st_dtype dtype, uint32_t lanes, uint32_t output) {
+    return dtype == ST_DTYPE_BF16 ? output % lanes * 2 + output / lanes : output;
+}
+
+extern const st_cpu_simd st_cpu_plain;
+#ifdef __x86_64__
+extern const st_cpu_simd st_cpu_avx2, st_cpu_avx512;
+#endif

@@ -1,0 +1,267 @@
+/* The loops of simd.h, on the compiler's vector types. The file that includes this defines:
+ *
+ *   LANES, TILE_ROWS   floats in a vector; rows of a product whose sums fit in registers
+ *   TARGET, INLINE     the attributes of a function, and of one that must be inlined
+ *   floats, words      vectors of float and of uint32_t
+ *   splat, fused       one value in every lane; a * b + c
+ *   load_fp16, load_bf16, store_fp16, store_low_halves
+ *   sum_each           the sums of LANES vectors, one in each lane */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "kernels/cpu/simd.h"
+
+/* A loop of constant length over values that must stay in registers. */
+#define UNROLL(index, count)                                                                       \
+    _Pragma("GCC unroll 16") for (size_t index = 0; (index) < (count); (index)++)
+
+enum {
+    PANEL = 2 * LANES,
+    STRIP_PANELS = ST_CPU_STRIP / PANEL,
+    /* One or two rows take two panels at once, or they would wait on their own sums. */
+    WIDE_PANELS = STRIP_PANELS > 1 ? 2 : 1,
+    PREFETCH_ELEMENTS = 1024,
+};
+
+INLINE floats load(const float *from) {
+    floats value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(float *to, floats value) {
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE floats choose(words mask, floats set, floats clear) {
+    return (floats)((mask & (words)set) | (~mask & (words)clear));
+}
+
+INLINE float sum_lanes(floats value) {
+    float sum = 0;
+    UNROLL (lane, LANES)
+        sum += value[lane];
+    return sum;
+}
+
+/* Within 2 units in the last place. It is 0 below e^-80, stops at e^88 and keeps NaN. */
+INLINE floats exponential(floats x) {
+    const float rounder = 0x1.8p23F, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
+    x = choose((words)(x > 88.0F), splat(88.0F), x);
+    floats shifted = fused(x, splat((float)M_LOG2E), splat(rounder)), twos = shifted - rounder;
+    floats rest = fused(twos, splat(-ln2_low), fused(twos, splat(-ln2_high), x));
+    static const float TAYLOR[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    floats series = splat(1.0F / 5040);
+    UNROLL (i, ST_COUNT(TAYLOR)) {
+        series = fused(series, rest, splat(TAYLOR[i]));
+    }
+    floats power = (floats)(((words)shifted + 127) << 23);
+    return choose((words)(x < -80.0F), splat(0), series * power);
+}
+
+/* These two touch no more than `left` 16-bit values. */
+INLINE floats load_halves(st_dtype dtype, const uint16_t *from, uint32_t left) {
+    if (left >= LANES)
+        return dtype == ST_DTYPE_BF16 ? load_bf16(from) : load_fp16(from);
+    uint16_t tail[LANES] = {0};
+    memcpy(tail, from, left * sizeof *from);
+    return dtype == ST_DTYPE_BF16 ? load_bf16(tail) : load_fp16(tail);
+}
+
+INLINE void store_halves(st_dtype dtype, uint16_t *to, floats value, uint32_t left) {
+    uint16_t tail[LANES], *whole = left >= LANES ? to : tail;
+    if (dtype == ST_DTYPE_BF16) {
+        words bits = (words)value, nan = (words)((bits & 0x7FFFFFFF) > 0x7F800000);
+        words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+        store_low_halves(whole, (rounded & ~nan) | (nan & 0x7FC0));
+    } else {
+        store_fp16(whole, value);
+    }
+    if (left < LANES)
+        memcpy(to, tail, left * sizeof *to);
+}
+
+TARGET void widen(st_dtype dtype, float *to, size_t to_stride, const uint16_t *from, uint32_t rows,
+                  uint32_t width) {
+    for (uint32_t row = 0; row < rows; row++, to += to_stride, from += width)
+        for (uint32_t i = 0; i < width; i += LANES)
+            store(to + i, load_halves(dtype, from + i, width - i));
+}
+
+TARGET void narrow(st_dtype dtype, uint16_t *to, const float *from, uint32_t width) {
+    for (uint32_t i = 0; i < width; i += LANES)
+        store_halves(dtype, to + i, load(from + i), width - i);
+}
+
+TARGET void add(st_dtype dtype, uint16_t *x, const float *sums, uint32_t width) {
+    for (uint32_t i = 0; i < width; i += LANES)
+        store_halves(dtype, x + i, load_halves(dtype, x + i, width - i) + load(sums + i),
+                     width - i);
+}
+
+TARGET void gate(st_dtype dtype, uint16_t *out, const float *gates, const float *up,
+                 uint32_t width) {
+    for (uint32_t i = 0; i < width; i += LANES) {
+        floats x = load(gates + i);
+        store_halves(dtype, out + i, x / (1.0F + exponential(-x)) * load(up + i), width - i);
+    }
+}
+
+TARGET void normalize(float *row, const float *gain, float epsilon, uint32_t width) {
+    floats squares = splat(0);
+    for (uint32_t i = 0; i < width; i += LANES)
+        squares = fused(load(row + i), load(row + i), squares);
+    float scale = 1 / sqrtf(sum_lanes(squares) / (float)width + epsilon);
+    for (uint32_t i = 0; i < width; i += LANES)
+        store(row + i, load(row + i) * scale * load(gain + i));
+}
+
+/* Products. Lanes are outputs, so each output is one chain of sums along the depth. */
+
+INLINE void load_panel_row(st_dtype dtype, floats pair[2], const uint16_t *from) {
+    if (dtype == ST_DTYPE_BF16) {
+        words both;
+        memcpy(&both, from, sizeof both);
+        pair[0] = (floats)(both << 16);
+        pair[1] = (floats)(both & 0xFFFF0000);
+    } else {
+        pair[0] = load_fp16(from);
+        pair[1] = load_fp16(from + LANES);
+    }
+}
+
+/* `dtype`, `rows` and `panels` are constants wherever this is inlined. */
+INLINE void multiply_tile(st_dtype dtype, size_t rows, size_t panels, const st_cpu_product *product,
+                          size_t first_row, size_t first_panel) {
+    const size_t depth = product->depth, in_stride = product->in_stride;
+    const float *in = product->in + first_row * in_stride;
+    const uint16_t *weights = product->weights + first_panel * depth * PANEL;
+    floats sums[TILE_ROWS][2 * WIDE_PANELS];
+    UNROLL (row, rows) {
+        UNROLL (i, 2 * panels) {
+            sums[row][i] = load(product->biases + first_panel * PANEL + i * LANES);
+        }
+    }
+    for (size_t k = 0; k < depth; k++) {
+        UNROLL (panel, panels) {
+            const uint16_t *at = weights + (panel * depth + k) * PANEL;
+            floats pair[2];
+            __builtin_prefetch(at + PREFETCH_ELEMENTS);
+            load_panel_row(dtype, pair, at);
+            UNROLL (row, rows) {
+                floats x = splat(in[row * in_stride + k]);
+                sums[row][2 * panel] = fused(x, pair[0], sums[row][2 * panel]);
+                sums[row][2 * panel + 1] = fused(x, pair[1], sums[row][2 * panel + 1]);
+            }
+        }
+    }
+    UNROLL (row, rows) {
+        float *out = product->out + (first_row + row) * product->out_stride + first_panel * PANEL;
+        UNROLL (i, 2 * panels)
+            store(out + i * LANES, sums[row][i]);
+    }
+}
+
+INLINE void multiply_rows(st_dtype dtype, size_t rows, const st_cpu_product *product,
+                          size_t first_row) {
+    size_t panels = rows <= 2 ? WIDE_PANELS : 1;
+    for (size_t panel = 0; panel < STRIP_PANELS; panel += panels)
+        multiply_tile(dtype, rows, panels, product, first_row, panel);
+}
+
+INLINE void multiply_strip(st_dtype dtype, const st_cpu_product *product) {
+    size_t row = 0, rows = product->rows;
+    for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
+        multiply_rows(dtype, TILE_ROWS, product, row);
+    if (row + 4 <= rows) {
+        multiply_rows(dtype, 4, product, row);
+        row += 4;
+    }
+    if (rows - row == 3)
+        multiply_rows(dtype, 3, product, row);
+    else if (rows - row == 2)
+        multiply_rows(dtype, 2, product, row);
+    else if (rows - row == 1)
+        multiply_rows(dtype, 1, product, row);
+}
+
+TARGET void multiply(st_dtype dtype, const st_cpu_product *product) {
+    if (dtype == ST_DTYPE_BF16)
+        multiply_strip(ST_DTYPE_BF16, product);
+    else
+        multiply_strip(ST_DTYPE_FP16, product);
+}
+
+/* Attention. */
+
+INLINE floats score_keys(const float *query, const float *keys, size_t width) {
+    floats sums[LANES];
+    UNROLL (key, LANES) {
+        sums[key] = load(query) * load(keys + key * width);
+    }
+    for (size_t i = LANES; i < width; i += LANES) {
+        floats part = load(query + i);
+        UNROLL (key, LANES) {
+            sums[key] = fused(part, load(keys + key * width + i), sums[key]);
+        }
+    }
+    return sum_each(sums);
+}
+
+/* Turns scores into weights. Returns what the earlier sums must be multiplied by. */
+INLINE float weigh_scores(st_cpu_softmax *softmax, float *scores, uint32_t count) {
+    for (uint32_t key = count; key % LANES != 0; key++)
+        scores[key] = -INFINITY;
+    floats highs = splat(softmax->highest), totals = splat(0);
+    for (uint32_t key = 0; key < count; key += LANES)
+        highs = choose((words)(load(scores + key) > highs), load(scores + key), highs);
+    float highest = highs[0];
+    UNROLL (lane, LANES)
+        highest = ST_MAX(highest, highs[lane]);
+    for (uint32_t key = 0; key < count; key += LANES) {
+        floats weights = exponential(load(scores + key) - highest);
+        store(scores + key, weights);
+        totals += weights;
+    }
+    float fade = exponential(splat(softmax->highest - highest))[0];
+    softmax->highest = highest;
+    softmax->total = softmax->total * fade + sum_lanes(totals);
+    return fade;
+}
+
+/* `vectors` is a constant wherever this is inlined. */
+INLINE void add_values(size_t vectors, float *out, float fade, const float *weights,
+                       const float *values, size_t count, size_t width) {
+    floats sums[8];
+    UNROLL (i, vectors)
+        sums[i] = load(out + i * LANES) * fade;
+    for (size_t key = 0; key < count; key++) {
+        floats weight = splat(weights[key]);
+        UNROLL (i, vectors) {
+            sums[i] = fused(weight, load(values + key * width + i * LANES), sums[i]);
+        }
+    }
+    UNROLL (i, vectors)
+        store(out + i * LANES, sums[i]);
+}
+
+TARGET void attend(st_cpu_softmax *softmax, const float *keys, const float *values, uint32_t count,
+                   uint32_t width) {
+    float weights[ST_CPU_KEY_TILE];
+    for (size_t key = 0; key < count; key += LANES)
+        store(weights + key, score_keys(softmax->query, keys + key * width, width));
+    float fade = weigh_scores(softmax, weights, count);
+    uint32_t i = 0;
+    for (; i + 8 * LANES <= width; i += 8 * LANES)
+        add_values(8, softmax->sums + i, fade, weights, values + i, count, width);
+    for (; i + 4 * LANES <= width; i += 4 * LANES)
+        add_values(4, softmax->sums + i, fade, weights, values + i, count, width);
+    for (; i < width; i += LANES)
+        add_values(1, softmax->sums + i, fade, weights, values + i, count, width);
+}
+
+#define SIMD_TABLE(name, supported)                                                                \
+    { name, LANES, supported, widen, narrow, add, gate, normalize, multiply, attend }

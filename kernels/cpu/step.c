@@ -1,0 +1,222 @@
+#include "kernels/cpu/step.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/sampler.h"
+
+/* With a spare vector, which also keeps the rows of a tile out of each other's cache sets. */
+static size_t row_stride(uint32_t width) {
+    return ST_ROUND_UP((size_t)width, ST_CPU_STRIP) + ST_CPU_MAX_LANES;
+}
+
+static float *zeroed_floats(size_t count, st_error *error) {
+    float *values = st_cpu_host_alloc(count * sizeof *values, error);
+    return values ? memset(values, 0, count * sizeof *values) : NULL;
+}
+
+static bool allocate_scratch(st_cpu_step *step, st_error *error) {
+    const st_step_spec *spec = &step->spec;
+    uint32_t queries = spec->heads * spec->head_dim, keys = spec->kv_heads * spec->head_dim;
+    uint32_t widest_in = ST_MAX(spec->intermediate, queries);
+    uint32_t widest_out = ST_MAX(2 * spec->intermediate, queries + 2 * keys);
+    step->input_stride = row_stride(ST_MAX(spec->hidden, widest_in));
+    step->sum_stride = row_stride(ST_MAX(spec->hidden, widest_out));
+    step->head_width = ST_ROUND_UP(spec->head_dim, step->device->simd->lanes);
+    size_t rows = ST_MIN(spec->max_rows, ST_CPU_ROW_BLOCK);
+    size_t heads = (size_t)step->device->threads * 2 * (ST_CPU_KEY_TILE + ST_CPU_QUERY_BLOCK);
+    step->inputs = zeroed_floats(rows * step->input_stride, error);
+    step->sums = zeroed_floats(rows * step->sum_stride, error);
+    step->attention = zeroed_floats(heads * step->head_width, error);
+    return step->inputs && step->sums && step->attention;
+}
+
+st_step *st_cpu_step_create(st_device *device, const st_step_spec *spec, st_error *error) {
+    if (spec->head_dim == 0 || spec->head_dim % 2 != 0) {
+        st_error_set(error, "head_dim is %u, but rotary positions need an even number",
+                     spec->head_dim);
+        return NULL;
+    }
+    if (spec->kv_heads == 0 || spec->heads % spec->kv_heads != 0) {
+        st_error_set(error, "%u query heads cannot be divided evenly among %u KV heads",
+                     spec->heads, spec->kv_heads);
+        return NULL;
+    }
+    st_cpu_step *step = st_alloc(1, sizeof *step);
+    step->device = st_cpu_device_of(device);
+    step->spec = *spec;
+    step->rope_frequencies = st_copy(spec->rope_frequencies, spec->head_dim / 2, sizeof(float));
+    step->spec.rope_frequencies = step->rope_frequencies;
+    size_t table = ST_CEIL_DIV(spec->max_context, spec->block_tokens);
+    step->sequences = st_alloc(spec->max_sequences, sizeof *step->sequences);
+    step->rows = st_alloc(spec->max_rows, sizeof *step->rows);
+    step->blocks = st_alloc(spec->max_sequences * table, sizeof *step->blocks);
+    step->rotations = st_alloc((size_t)spec->max_rows * spec->head_dim, sizeof(float));
+    step->attention_end = st_alloc(spec->max_sequences, sizeof *step->attention_end);
+    if (allocate_scratch(step, error))
+        return (st_step *)step;
+    st_cpu_step_free((st_step *)step);
+    return NULL;
+}
+
+void st_cpu_step_free(st_step *handle) {
+    st_cpu_step *step = st_cpu_step_of(handle);
+    if (!step)
+        return;
+    st_cpu_queue_drain(step->device->queue);
+    free(step->sequences);
+    free(step->rows);
+    free(step->blocks);
+    free(step->rope_frequencies);
+    free(step->rotations);
+    free(step->inputs);
+    free(step->sums);
+    free(step->attention);
+    free(step->attention_end);
+    free(step);
+}
+
+/* The sequences are followed by the rows, and those by the blocks. */
+typedef struct {
+    st_cpu_step *step;
+    st_step_shape shape;
+    uint32_t sequence_count, block_count;
+    st_cpu_sequence sequences[];
+} load_command;
+
+static void compute_rotation(const void *job, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const st_cpu_step *step = job;
+    const st_cpu_sequence *sequence = &step->sequences[step->rows[row].sequence];
+    float position = (float)(sequence->cached + row - sequence->first_row);
+    float *rotation = step->rotations + (size_t)row * step->spec.head_dim;
+    uint32_t half = step->spec.head_dim / 2;
+    for (uint32_t i = 0; i < half; i++) {
+        float angle = position * step->rope_frequencies[i];
+        rotation[i] = cosf(angle) * step->spec.rope_magnitude;
+        rotation[half + i] = sinf(angle) * step->spec.rope_magnitude;
+    }
+}
+
+static void run_load(const void *arguments) {
+    const load_command *load = arguments;
+    st_cpu_step *step = load->step;
+    const st_cpu_row *rows = (const void *)(load->sequences + load->sequence_count);
+    step->shape = load->shape;
+    step->sequence_count = load->sequence_count;
+    memcpy(step->sequences, load->sequences, load->sequence_count * sizeof *step->sequences);
+    memcpy(step->rows, rows, load->shape.rows * sizeof *rows);
+    memcpy(step->blocks, rows + load->shape.rows, load->block_count * sizeof *step->blocks);
+    st_cpu_pool_run(step->device->pool, compute_rotation, step, step->shape.rows);
+}
+
+static uint32_t blocks_of(const st_cpu_step *step, const st_batch_sequence *sequence) {
+    return ST_CEIL_DIV(sequence->cached + sequence->rows, step->spec.block_tokens);
+}
+
+static void write_batch(load_command *load, const st_batch_sequence *sequences) {
+    st_cpu_row *rows = (void *)(load->sequences + load->sequence_count);
+    uint32_t *blocks = (void *)(rows + load->shape.rows);
+    uint32_t row = 0, block = 0;
+    for (uint32_t i = 0; i < load->sequence_count; i++) {
+        const st_batch_sequence *from = &sequences[i];
+        load->sequences[i] = (st_cpu_sequence){row, from->rows, from->outputs, from->cached, block};
+        for (uint32_t j = 0; j < from->rows; j++)
+            rows[row++] =
+                (st_cpu_row){from->tokens ? from->tokens[j] : -1 - (int32_t)from->slot, i};
+        memcpy(blocks + block, from->blocks, blocks_of(load->step, from) * sizeof *blocks);
+        block += blocks_of(load->step, from);
+    }
+}
+
+st_step_shape st_cpu_step_load(st_step *handle, const st_batch_sequence *sequences,
+                               uint32_t count) {
+    st_cpu_step *step = st_cpu_step_of(handle);
+    st_step_shape shape = {0};
+    uint32_t blocks = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const st_batch_sequence *sequence = &sequences[i];
+        ST_ASSERT(sequence->rows == 1 || (sequence->rows > 1 && sequence->tokens));
+        ST_ASSERT(sequence->outputs <= sequence->rows);
+        ST_ASSERT(sequence->cached + sequence->rows <= step->spec.max_context);
+        shape.rows += sequence->rows;
+        shape.outputs += sequence->outputs;
+        blocks += blocks_of(step, sequence);
+    }
+    ST_ASSERT(count <= step->spec.max_sequences && shape.rows <= step->spec.max_rows);
+    ST_ASSERT(shape.outputs <= step->spec.max_outputs);
+
+    size_t bytes = sizeof(load_command) + count * sizeof(st_cpu_sequence) +
+                   shape.rows * sizeof(st_cpu_row) + blocks * sizeof(uint32_t);
+    load_command *load = st_cpu_queue_begin(step->device->queue, run_load, bytes);
+    *load = (load_command){step, shape, count, blocks};
+    write_batch(load, sequences);
+    st_cpu_queue_commit(step->device->queue);
+    step->queued_shape = shape;
+    return shape;
+}
+
+/* Queueing a command costs too little for a recording to save anything. */
+void st_cpu_step_record(st_step *step, st_forward_fn *forward, void *context) {
+    (void)step;
+    (void)forward;
+    (void)context;
+}
+
+void st_cpu_step_run(st_step *step, st_forward_fn *forward, void *context) {
+    forward(context, st_cpu_step_of(step)->queued_shape);
+}
+
+typedef struct {
+    const st_cpu_step *step;
+    uint16_t *x;
+    const st_cpu_matrix *table;
+    const st_sampler *sampler;
+} embed_command;
+
+static void embed_row(const void *job, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const embed_command *embed = job;
+    int32_t token = embed->step->rows[row].token;
+    if (token < 0)
+        token = st_cpu_sampler_last_token(embed->sampler, (uint32_t)(-1 - token));
+    st_cpu_matrix_read(embed->table, embed->x + (size_t)row * embed->table->depth, (uint32_t)token);
+}
+
+static void run_embed(const void *arguments) {
+    const st_cpu_step *step = ((const embed_command *)arguments)->step;
+    st_cpu_pool_run(step->device->pool, embed_row, arguments, step->shape.rows);
+}
+
+void st_cpu_embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler) {
+    embed_command embed = {st_cpu_step_of(step), x, st_cpu_matrix_of(table), sampler};
+    st_cpu_queue_push(embed.step->device->queue, run_embed, &embed, sizeof embed);
+}
+
+typedef struct {
+    const st_cpu_step *step;
+    uint16_t *out;
+    const uint16_t *in;
+    size_t width;
+} gather_command;
+
+static void run_gather(const void *arguments) {
+    const gather_command *gather = arguments;
+    uint16_t *out = gather->out;
+    for (uint32_t i = 0; i < gather->step->sequence_count; i++) {
+        const st_cpu_sequence *sequence = &gather->step->sequences[i];
+        size_t first = sequence->first_row + sequence->rows - sequence->outputs;
+        size_t count = sequence->outputs * gather->width;
+        memmove(out, gather->in + first * gather->width, count * sizeof *out);
+        out += count;
+    }
+}
+
+void st_cpu_gather_outputs(st_step *step, void *out, const void *in, uint32_t width) {
+    gather_command gather = {st_cpu_step_of(step), out, in, width};
+    st_cpu_queue_push(gather.step->device->queue, run_gather, &gather, sizeof gather);
+}

@@ -1,0 +1,64 @@
+/* The CPU's copy of a batch, the scratch memory of its operations, and the two that only move rows.
+ */
+#pragma once
+
+#include "kernels/cpu/device.h"
+
+enum {
+    ST_CPU_ROW_BLOCK = 192,  /* rows that a projection takes at a time; whole tiles of any set */
+    ST_CPU_QUERY_BLOCK = 96, /* the most queries that share one reading of the keys */
+};
+
+typedef struct {
+    uint32_t first_row, rows, outputs, cached;
+    uint32_t first_block; /* in the step's `blocks` */
+} st_cpu_sequence;
+
+typedef struct {
+    int32_t token; /* below 0: the token last sampled for slot -1 - token */
+    uint32_t sequence;
+} st_cpu_row;
+
+typedef struct {
+    st_cpu_device *device;
+    st_step_spec spec;
+    st_step_shape queued_shape; /* of the last batch queued; all below belongs to the commands */
+
+    st_step_shape shape;
+    uint32_t sequence_count;
+    st_cpu_sequence *sequences;
+    st_cpu_row *rows;
+    uint32_t *blocks;
+    float *rope_frequencies;
+    float *rotations; /* [rows][head_dim]: the cosines, then the sines */
+
+    float *inputs, *sums; /* [ST_CPU_ROW_BLOCK][stride], on either side of a product */
+    size_t input_stride, sum_stride;
+
+    uint32_t head_width;     /* head_dim, in whole vectors */
+    float *attention;        /* [threads][2 * (ST_CPU_KEY_TILE + ST_CPU_QUERY_BLOCK)][head_width] */
+    uint32_t *attention_end; /* for each sequence, the tasks up to and with its own */
+} st_cpu_step;
+
+static inline st_cpu_step *st_cpu_step_of(st_step *step) {
+    return (st_cpu_step *)step;
+}
+
+/* The key of a sequence's token. Its value is one tile further on. */
+static inline uint16_t *st_cpu_step_key(const st_cpu_step *step, const st_kv_cache *cache,
+                                        const st_cpu_sequence *sequence, uint32_t layer,
+                                        uint32_t head, uint32_t position) {
+    uint32_t block = step->blocks[sequence->first_block + position / cache->block_tokens];
+    ST_ASSERT(block < cache->blocks);
+    return (uint16_t *)cache->data + st_kv_key_offset(cache, block, layer, head) +
+           (size_t)(position % cache->block_tokens) * cache->head_dim;
+}
+
+st_step *st_cpu_step_create(st_device *device, const st_step_spec *spec, st_error *error);
+void st_cpu_step_free(st_step *step);
+st_step_shape st_cpu_step_load(st_step *step, const st_batch_sequence *sequences, uint32_t count);
+void st_cpu_step_record(st_step *step, st_forward_fn *forward, void *context);
+void st_cpu_step_run(st_step *step, st_forward_fn *forward, void *context);
+
+void st_cpu_embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler);
+void st_cpu_gather_outputs(st_step *step, void *out, const void *in, uint32_t width);
