@@ -100,7 +100,7 @@ run: all
 
 # PREBUILT= names a folder that holds the programs already, such as a bundle.
 bench: $(if $(PREBUILT),,$(BUILD)/stserve)
-	@python3 bench/run.py --stserve $(or $(PREBUILT),$(BUILD))/stserve $(ARGS)
+	@python3 -u bench/run.py --stserve $(or $(PREBUILT),$(BUILD))/stserve $(ARGS)
 
 PROGRAMS ?= stserve stctl tests/kernels bench-kernels
 bundle: $(addprefix $(BUILD)/bundle/,$(PROGRAMS))

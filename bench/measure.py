@@ -1,0 +1,124 @@
+"""How each figure is taken from a running server."""
+
+import csv
+import itertools
+import random
+import statistics
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import client
+from client import BenchError, Request, Result
+
+CONTEXT = 1024  # the mean context over which TPOT is taken
+WINDOW_STEPS = 96
+TTFT_REPEATS = 7
+TTFT_OBJECTIVE_S, TPOT_OBJECTIVE_S, LONGEST_WAIT_S, ATTAINMENT = 0.5, 0.025, 10, 0.9
+GOODPUT_REQUESTS, GOODPUT_SEEDS = 1000, (1, 2, 3)
+
+
+@dataclass
+class Target:
+    address: client.Address
+    vocabulary: int
+    generator: random.Random = field(default_factory=lambda: random.Random(0))
+
+    def prompt(self, length: int) -> list[int]:
+        """Random ids, so that no two prompts share a block. Special tokens are at the top."""
+        return self.generator.choices(range(self.vocabulary * 7 // 8), k=length)
+
+
+def window_step_s(results: Sequence[Result], prompt_tokens: int) -> float | None:
+    """The time of a step, over the window whose mean context is CONTEXT.
+
+    It is None unless every sequence was decoding throughout the window.
+    """
+    arrivals = sorted(at for result in results for at in result.token_times_s)
+    first = (CONTEXT - WINDOW_STEPS // 2 - prompt_tokens) * len(results)
+    last = first + WINDOW_STEPS * len(results)
+    if len(arrivals) < last:
+        return None
+    begin, end = arrivals[first - 1], arrivals[last - 1]
+    for result in results:
+        before, through = (bisect_right(result.token_times_s, at) for at in (begin, end))
+        if before < 2 or through - before < 0.9 * WINDOW_STEPS:
+            return None
+    return (end - begin) / WINDOW_STEPS
+
+
+def tpot_ms(target: Target, batch: int, sampling: dict[str, float] | None = None) -> float:
+    # Early sequences decode while later ones are prefilled, so a larger batch needs shorter prompts
+    # for the last to have begun before the window does.
+    usual = CONTEXT - WINDOW_STEPS // 2 - 16 - batch * 3 // 2
+    for prompt_tokens in (usual, usual // 3):
+        requests = [
+            Request(target.prompt(prompt_tokens), 2 * CONTEXT, sampling=sampling or {})
+            for _ in range(batch)
+        ]
+        needed = (CONTEXT + WINDOW_STEPS // 2 + 2 - prompt_tokens) * batch
+        results = client.run(target.address, requests, hang_up_after=needed)
+        if step_s := window_step_s(results, prompt_tokens):
+            return step_s * 1e3
+    raise BenchError(
+        f"{batch} sequences never all decoded together at a context of {CONTEXT}; "
+        "the KV pool or batch.sequences is too small"
+    )
+
+
+def ttft_ms(target: Target, prompt_tokens: int) -> float:
+    times = [
+        client.run(target.address, [Request(target.prompt(prompt_tokens), 1)])[0].ttft_s
+        for _ in range(1 + TTFT_REPEATS)
+    ]
+    return statistics.median(times[1:]) * 1e3  # the first is a warm-up
+
+
+def tokens_per_s(target: Target, count: int, prompt_tokens: int, output_tokens: int) -> float:
+    requests = [Request(target.prompt(prompt_tokens), output_tokens) for _ in range(count)]
+    results = client.run(target.address, requests)
+    end = max(result.token_times_s[-1] for result in results)
+    return count * output_tokens / (end - results[0].start_s)
+
+
+def read_trace(path: Path) -> list[tuple[int, int]]:
+    """The prompt and output lengths in one of Azure's LLM inference traces."""
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        rows = csv.DictReader(file)
+        try:
+            lengths = [(int(row["ContextTokens"]), int(row["GeneratedTokens"])) for row in rows]
+        except (KeyError, TypeError, ValueError) as error:
+            raise BenchError(
+                f"{path}, line {rows.line_num}: expected whole numbers in comma-separated columns "
+                "named ContextTokens and GeneratedTokens"
+            ) from error
+    if not lengths:
+        raise BenchError(f"{path} holds no requests")
+    return lengths
+
+
+def _holds(target: Target, lengths: Sequence[tuple[int, int]], rate: float, seed: int) -> bool:
+    generator = random.Random(seed)
+    drawn = generator.choices(lengths, k=GOODPUT_REQUESTS)
+    starts = itertools.accumulate(generator.expovariate(rate) for _ in drawn)
+    requests = [
+        Request(target.prompt(prompt_tokens), output_tokens, start)
+        for (prompt_tokens, output_tokens), start in zip(drawn, starts, strict=True)
+    ]
+    results = client.run(target.address, requests)
+    met = statistics.mean(
+        result.ttft_s <= TTFT_OBJECTIVE_S and result.tpot_s <= TPOT_OBJECTIVE_S
+        for result in results
+    )
+    longest = max(result.ttft_s for result in results)
+    print(f"  {rate:g} requests/s, seed {seed}: {met:.1%} met; longest wait {longest:.2f} s")
+    return met >= ATTAINMENT and longest <= LONGEST_WAIT_S
+
+
+def goodput(target: Target, lengths: Sequence[tuple[int, int]], rates: Sequence[float]) -> float:
+    """The highest of `rates` that holds the objectives on every seed, or 0 if none does."""
+    for rate in sorted(rates, reverse=True):
+        if all(_holds(target, lengths, rate, seed) for seed in GOODPUT_SEEDS):
+            return rate
+    return 0
