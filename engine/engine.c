@@ -1,0 +1,69 @@
+#include "engine/engine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "engine/worker.h"
+#include "kernels/kernels.h"
+
+/* ST_READ_MORE means that the front hung up first. */
+static st_read_status read_setup(st_front_socket *front, st_message *message, st_error *error) {
+    st_read_status status = ST_READ_MORE;
+    while (status == ST_READ_MORE) {
+        struct pollfd watch = st_front_socket_watch(front);
+        poll(&watch, 1, -1);
+        if (!st_front_socket_pump(front))
+            return ST_READ_MORE;
+        status = st_front_socket_next(front, message, error);
+    }
+    if (status == ST_READ_ERROR || message->type == ST_MESSAGE_SETUP)
+        return status;
+    st_error_set(error, "the front sent message %d before the set-up", message->type);
+    return ST_READ_ERROR;
+}
+
+static bool read_config(st_config *config, const st_setup_message *setup, st_error *error) {
+    uint32_t index = setup->worker.index;
+    if (!st_config_parse(config, setup->config, error))
+        return false;
+    if (index < config->worker_count && config->workers[index].device_count == 1)
+        return true;
+    st_config_free(config);
+    return st_fail(error, "the front's config does not give worker %u one device", index);
+}
+
+static bool run_worker(st_front_socket *front, const st_config *config,
+                       const st_setup_message *setup) {
+    char source[16];
+    snprintf(source, sizeof source, "w%u", setup->worker.index);
+    st_log_set_source(source);
+    /* Every peer is on this host, so NCCL need not listen anywhere else. */
+    setenv("NCCL_SOCKET_IFNAME", "lo", false);
+    st_front_socket_start_heartbeats(front);
+    char *folder = st_str_copy(setup->model_folder);
+    bool served = st_worker_run(front, config, setup->worker, folder);
+    free(folder);
+    return served;
+}
+
+int st_engine_run(int front_fd) {
+    st_front_socket *front = st_front_socket_open(front_fd);
+    st_message message;
+    st_config config;
+    st_error error;
+    st_read_status status = read_setup(front, &message, &error);
+    bool served = status == ST_READ_MORE;
+    if (status == ST_READ_MESSAGE && read_config(&config, &message.setup, &error)) {
+        served = run_worker(front, &config, &message.setup);
+        st_config_free(&config);
+    } else if (!served) {
+        st_front_socket_send_failure(front, &error);
+    }
+    st_front_socket_close(front);
+    return served ? 0 : 1;
+}
+
+uint32_t st_engine_count_gpus(st_error *why_none) {
+    return st_cuda_count(why_none);
+}

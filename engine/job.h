@@ -1,0 +1,58 @@
+/* A job is a run together with all that the scheduler must not see: its key, its tokens, and how
+ * they are drawn and stopped. */
+#pragma once
+
+#include "engine/report.h"
+#include "kernels/kernels.h"
+#include "models/tokenizer/completion.h"
+#include "models/tokenizer/tokenizer.h"
+#include "scheduler/ledger.h"
+
+typedef struct st_job {
+    st_run run; /* first, so that a run is its job */
+    st_sequence_key key;
+    int32_t *tokens;
+    uint32_t final_length; /* of the sequence, on whichever worker it ends */
+    st_sampling sampling;
+    st_logit_bias *biases;
+    uint32_t bias_count;
+    int32_t *stop_tokens;
+    uint32_t stop_token_count;
+    st_completion *completion; /* NULL without stop strings */
+    uint32_t events_reported;
+    double last_event_epoch_s;
+    struct st_job *next_in_bucket;
+} st_job;
+
+static inline st_job *st_job_of(st_run *run) {
+    return (st_job *)run;
+}
+
+static inline st_peer_id st_peer_id_of(st_worker_key worker) {
+    return (uint64_t)worker.index << 32 | worker.incarnation;
+}
+
+st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *tokenizer);
+void st_job_free(st_job *job);
+
+st_sampler_history st_job_history(const st_job *job);
+
+/* Reports `event`, and any before it that the job skipped. Each is reported once. */
+void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *report);
+
+/* Stores and reports the token drawn after the run's last. True if that ends the sequence. */
+bool st_job_take_token(st_job *job, const st_sample_result *drawn, const st_tokenizer *tokenizer,
+                       st_report *report);
+
+/* A worker's jobs, by sequence id. An id may have several while older ones wind down. */
+enum { ST_JOB_BUCKETS = 1 << 14 };
+
+typedef struct {
+    st_job *buckets[ST_JOB_BUCKETS];
+} st_job_table;
+
+void st_job_table_add(st_job_table *table, st_job *job);
+void st_job_table_remove(st_job_table *table, st_job *job);
+
+/* The newest job with this id that is older than `after`, which may be NULL. */
+st_job *st_job_table_find(st_job_table *table, uint64_t id, const st_job *after);

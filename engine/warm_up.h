@@ -1,0 +1,9 @@
+/* Runs steps of each kind and of growing size on an empty pool. That loads the code which a first
+ * request would otherwise wait for, and gives the cost model its first observations. */
+#pragma once
+
+#include "engine/rank.h"
+#include "scheduler/cost_model.h"
+
+/* `single_step_s` is the time of a step of one sequence. */
+bool st_warm_up(st_rank *rank, st_cost_model *costs, double *single_step_s, st_error *error);

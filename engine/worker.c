@@ -1,0 +1,244 @@
+#include "engine/worker.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "engine/migration.h"
+#include "engine/stepper.h"
+#include "engine/warm_up.h"
+
+/* The objectives when none are stated: TPOT's in steps of one sequence, TTFT's in TPOTs. */
+static const double DEFAULT_TPOT_STEPS = 4, DEFAULT_TTFT_TPOTS = 20;
+
+enum { WATCH_FRONT, WATCH_STEPS, WATCH_MIGRATION };
+
+typedef struct {
+    st_front_socket *front;
+    st_tokenizer *tokenizer;
+    st_rank *rank;
+    st_cost_model *costs;
+    st_ledger *ledger;
+    st_batcher *batcher;
+    st_stepper *stepper;
+    st_migration *migration;
+    st_report report;
+    st_poll_list watches;
+    st_job_table jobs;
+} worker;
+
+static st_batcher_options batcher_options(const st_config *config, const st_rank *rank,
+                                          double single_step_s) {
+    st_batcher_options options = {.max_rows = rank->spec.max_rows,
+                                  .max_sequences = rank->spec.max_sequences,
+                                  .tile_rows = rank->tile_rows,
+                                  .ttft_s = INFINITY,
+                                  .tpot_s = INFINITY};
+    if (!config->slo.enabled) {
+        st_log(ST_LOG_INFO, "one sequence's step takes %.2f ms; scheduling for throughput alone",
+               single_step_s * 1e3);
+        return options;
+    }
+    options.tpot_s =
+        config->slo.tpot_ms > 0 ? config->slo.tpot_ms / 1e3 : single_step_s * DEFAULT_TPOT_STEPS;
+    options.ttft_s =
+        config->slo.ttft_ms > 0 ? config->slo.ttft_ms / 1e3 : options.tpot_s * DEFAULT_TTFT_TPOTS;
+    st_log(ST_LOG_INFO,
+           "one sequence's step takes %.2f ms; the objectives are TPOT %.2f ms and TTFT %.1f ms",
+           single_step_s * 1e3, options.tpot_s * 1e3, options.ttft_s * 1e3);
+    return options;
+}
+
+static void announce(worker *self) {
+    const st_device *device = self->rank->device;
+    const st_kv_cache *cache = &self->rank->cache;
+    st_log(ST_LOG_INFO, "loaded in %s on %s (%s), with %u KV blocks of %u tokens (%.2f GiB)",
+           st_dtype_name(device->dtype), device->backend, device->name, cache->blocks,
+           cache->block_tokens, (double)(cache->blocks * st_kv_block_bytes(cache)) / (1 << 30));
+    st_message loaded = {.type = ST_MESSAGE_LOADED,
+                         .loaded = {.backend = st_str_from(device->backend),
+                                    .transport = st_str_from(device->kernels->link->transport),
+                                    .address = st_migration_address(self->migration),
+                                    .blocks = cache->blocks}};
+    st_front_socket_send(self->front, &loaded);
+}
+
+static bool start(worker *self, const st_config *config, st_worker_key key, const char *folder,
+                  st_error *error) {
+    self->tokenizer = st_tokenizer_load(folder, error);
+    if (!self->tokenizer)
+        return false;
+    self->rank = st_rank_open(config, key, folder, error);
+    double single_step_s = 0;
+    if (!self->rank || !st_warm_up(self->rank, self->costs, &single_step_s, error))
+        return false;
+    st_rank *rank = self->rank;
+    self->ledger =
+        st_ledger_create(rank->cache.blocks, rank->cache.block_tokens, rank->spec.max_sequences);
+    self->batcher =
+        st_batcher_create(self->ledger, self->costs, batcher_options(config, rank, single_step_s));
+    self->stepper = st_stepper_create(rank, self->batcher, self->tokenizer, &self->report);
+    self->migration = st_migration_create(
+        (st_migration_context){key, rank, self->ledger, &self->jobs, &self->report, self->front},
+        error);
+    if (self->migration)
+        announce(self);
+    return self->migration != NULL;
+}
+
+static void free_released_jobs(worker *self) {
+    for (st_run *run; (run = st_ledger_collect(self->ledger));) {
+        st_job_table_remove(&self->jobs, st_job_of(run));
+        st_job_free(st_job_of(run));
+    }
+}
+
+static void stop_scheduling(worker *self) {
+    if (self->migration)
+        st_migration_free(self->migration);
+    st_stepper_free(self->stepper);
+    for (int state = 0; state < ST_RUN_RELEASED; state++)
+        while (self->ledger->runs[state].first)
+            st_ledger_cancel(self->ledger, self->ledger->runs[state].first);
+    free_released_jobs(self);
+    st_batcher_free(self->batcher);
+    st_ledger_free(self->ledger);
+}
+
+static void stop(worker *self) {
+    if (self->ledger)
+        stop_scheduling(self);
+    if (self->rank)
+        st_rank_close(self->rank);
+    if (self->tokenizer)
+        st_tokenizer_free(self->tokenizer);
+    st_cost_model_free(self->costs);
+    st_report_free(&self->report);
+    free(self->watches.items);
+}
+
+/* Ends this attempt and all before it. */
+static void cancel(worker *self, st_sequence_key key) {
+    for (st_job *job = NULL; (job = st_job_table_find(&self->jobs, key.id, job));)
+        if (job->key.attempt <= key.attempt)
+            st_ledger_cancel(self->ledger, &job->run);
+}
+
+/* The front has checked all this. Kernels trust their input, so it is not taken on trust here. */
+static bool check_record(const worker *self, const st_record *record, st_error *error) {
+    const st_step_spec *spec = &self->rank->spec;
+    uint64_t length = (uint64_t)record->prompt_count + record->max_tokens;
+    if (length > spec->max_context || !st_ledger_can_ever_fit(self->ledger, (uint32_t)length))
+        return st_fail(error, "the front submitted a sequence that can never fit");
+    bool known = true;
+    for (uint32_t i = 0; i < record->token_count; i++)
+        known &= (uint32_t)record->tokens[i] < spec->vocabulary;
+    for (uint32_t i = 0; i < record->bias_count; i++)
+        known &= (uint32_t)record->biases[i].token < spec->vocabulary;
+    return known || st_fail(error, "the front submitted a token that the model does not have");
+}
+
+static bool submit(worker *self, const st_submit_message *message, st_error *error) {
+    if (!check_record(self, &message->record, error))
+        return false;
+    cancel(self, message->key);
+    st_job *job = st_job_create(message, self->tokenizer);
+    job->sampling.logprobs = ST_MIN(job->sampling.logprobs, (int32_t)self->rank->spec.vocabulary);
+    st_migration_check_links(self->migration, &job->run);
+    st_job_table_add(&self->jobs, job);
+    st_ledger_add(self->ledger, &job->run);
+    return true;
+}
+
+static bool obey(worker *self, const st_message *message, st_error *error) {
+    switch (message->type) {
+    case ST_MESSAGE_SUBMIT:
+        return submit(self, &message->submit, error);
+    case ST_MESSAGE_CANCEL:
+        cancel(self, message->cancel);
+        return true;
+    case ST_MESSAGE_CONNECT:
+        st_migration_connect(self->migration, message->connect.peer, message->connect.address);
+        return true;
+    case ST_MESSAGE_LINK:
+        if (!message->link.up)
+            st_migration_forget(self->migration, message->link.peer);
+        return true;
+    default:
+        return st_fail(error, "the front sent message %d out of turn", message->type);
+    }
+}
+
+static bool obey_front(worker *self, st_error *error) {
+    for (;;) {
+        st_message message;
+        st_read_status status = st_front_socket_next(self->front, &message, error);
+        if (status != ST_READ_MESSAGE)
+            return status == ST_READ_MORE;
+        if (!obey(self, &message, error))
+            return false;
+    }
+}
+
+static void send_report(worker *self) {
+    const st_ledger *ledger = self->ledger;
+    st_worker_stats *stats = &self->report.stats;
+    stats->blocks_free = st_block_pool_available(ledger->pool);
+    stats->blocks_used = st_block_pool_used(ledger->pool);
+    stats->waiting = ledger->runs[ST_RUN_WAITING].count;
+    stats->running = 0;
+    for (int state = ST_RUN_WAITING + 1; state < ST_RUN_RELEASED; state++)
+        stats->running += ledger->runs[state].count;
+    stats->preemptions = ledger->preemptions;
+    st_report_send(&self->report, self->front);
+}
+
+static bool wait_for_news(worker *self, st_error *error) {
+    st_poll_list *watches = &self->watches;
+    watches->count = 0;
+    ST_PUSH(watches, st_front_socket_watch(self->front));
+    ST_PUSH(watches, (struct pollfd){.fd = st_stepper_fd(self->stepper), .events = POLLIN});
+    st_migration_watch(self->migration, watches);
+    return poll(watches->items, watches->count, -1) >= 0 || errno == EINTR ||
+           st_fail(error, "cannot poll: %s", strerror(errno));
+}
+
+static bool serve(worker *self, st_error *error) {
+    while (obey_front(self, error)) {
+        /* Planning may admit a run that stood before some that wait for their blocks. */
+        st_migration_grant(self->migration);
+        st_stepper_queue(self->stepper);
+        st_migration_grant(self->migration);
+        send_report(self);
+        free_released_jobs(self);
+        if (!wait_for_news(self, error))
+            return false;
+        const struct pollfd *watches = self->watches.items;
+        st_migration_serve(self->migration, watches + WATCH_MIGRATION);
+        if (watches[WATCH_STEPS].revents) {
+            if (!st_stepper_retire(self->stepper, error))
+                return false;
+            send_report(self); /* the device has the next step, so tokens need not wait for more */
+        }
+        if (watches[WATCH_FRONT].revents && !st_front_socket_pump(self->front))
+            return true;
+    }
+    return false;
+}
+
+bool st_worker_run(st_front_socket *front, const st_config *config, st_worker_key key,
+                   const char *model_folder) {
+    st_error error;
+    worker *self = st_alloc(1, sizeof *self);
+    self->front = front;
+    self->costs = st_cost_model_create();
+    bool served = start(self, config, key, model_folder, &error) && serve(self, &error);
+    /* Said before the clean-up, which a failed device may never let end. */
+    if (!served)
+        st_front_socket_send_failure(front, &error);
+    stop(self);
+    free(self);
+    return served;
+}
