@@ -99,7 +99,7 @@ ST_HOST_DEVICE float st_draw_adjust(const st_draw *draw, float logit, uint32_t w
     if (count || word & ST_WORD_IN_PROMPT)
         logit = logit > 0 ? logit / draw->repetition_penalty : logit * draw->repetition_penalty;
     if (count)
-        logit -= fmaf(draw->frequency_penalty, (float)count, draw->presence_penalty);
+        logit = fmaf(-draw->frequency_penalty, (float)count, logit) - draw->presence_penalty;
     return fminf(fmaxf(logit, -1e37F), 1e37F);
 }
 
