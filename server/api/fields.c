@@ -82,7 +82,7 @@ bool st_fields_float(const st_fields *fields, const char *name, double least, do
     return true;
 }
 
-bool st_fields_string(const st_fields *fields, const char *name, st_str *out) {
+bool st_fields_text(const st_fields *fields, const char *name, st_str *out) {
     const st_json *value = st_json_get(fields->object, name);
     return !value || st_json_string(value, out) ||
            st_refuse_field(fields->failure, name, "%s must be a string, not %.*s", name,

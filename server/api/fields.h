@@ -25,6 +25,6 @@ bool st_fields_integer(const st_fields *fields, const char *name, int64_t least,
                        int64_t *out);
 bool st_fields_float(const st_fields *fields, const char *name, double least, double most,
                      float *out);
-bool st_fields_string(const st_fields *fields, const char *name, st_str *out);
+bool st_fields_text(const st_fields *fields, const char *name, st_str *out);
 /* Appends an array of the model's token ids. */
 bool st_fields_tokens(const st_fields *fields, const char *name, st_tokens *out);

@@ -67,7 +67,7 @@ static bool read_request(void *context, const st_fields *fields, st_request *req
     if (!st_fields_allow_only(fields, FIELDS, ST_COUNT(FIELDS)) ||
         !st_fields_integer(fields, "max_tokens", 1, INT64_MAX, &max_tokens) ||
         !st_fields_integer(fields, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
-        !st_fields_string(fields, "cache_salt", &salt) ||
+        !st_fields_text(fields, "cache_salt", &salt) ||
         !st_request_read_sampling(request, fields) || !st_request_read_stops(request, fields) ||
         !st_request_read_choices(request, fields))
         return false;
