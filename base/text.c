@@ -128,20 +128,25 @@ void st_buf_free(st_buf *buf) {
     *buf = (st_buf){0};
 }
 
-bool st_buf_read_file(st_buf *buf, const char *path, size_t max_bytes, st_error *error) {
+bool st_buf_read_stream(st_buf *buf, FILE *stream, const char *name, size_t max_bytes,
+                        st_error *error) {
     enum { CHUNK_BYTES = 1 << 16 };
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return st_fail(error, "%s: %s", path, strerror(errno));
     size_t total = 0, got = CHUNK_BYTES;
     while (got == CHUNK_BYTES && total <= max_bytes) {
-        got = fread(st_buf_reserve(buf, CHUNK_BYTES), 1, CHUNK_BYTES, file);
+        got = fread(st_buf_reserve(buf, CHUNK_BYTES), 1, CHUNK_BYTES, stream);
         st_buf_commit(buf, got);
         total += got;
     }
-    int failure = ferror(file) ? errno : 0;
+    if (ferror(stream))
+        return st_fail(error, "%s: %s", name, strerror(errno));
+    return total <= max_bytes || st_fail(error, "%s is larger than %zu bytes", name, max_bytes);
+}
+
+bool st_buf_read_file(st_buf *buf, const char *path, size_t max_bytes, st_error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return st_fail(error, "%s: %s", path, strerror(errno));
+    bool ok = st_buf_read_stream(buf, file, path, max_bytes, error);
     fclose(file);
-    if (failure)
-        return st_fail(error, "%s: %s", path, strerror(failure));
-    return total <= max_bytes || st_fail(error, "%s is larger than %zu bytes", path, max_bytes);
+    return ok;
 }

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #include "base/error.h"
 
@@ -49,3 +50,6 @@ void st_buf_free(st_buf *buf);
 
 /* Appends a whole file, refusing one larger than `max_bytes`. */
 bool st_buf_read_file(st_buf *buf, const char *path, size_t max_bytes, st_error *error);
+/* The same for the rest of an open stream, which an error calls `name`. */
+bool st_buf_read_stream(st_buf *buf, FILE *stream, const char *name, size_t max_bytes,
+                        st_error *error);

@@ -1,0 +1,171 @@
+#include "stctl/client.h"
+
+#include <ctype.h>
+#include <curl/curl.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_KEY_BYTES = 4096, MAX_OBJECT_BYTES = 256 << 20, CONNECT_S = 10, GET_S = 30 };
+
+static st_str trimmed(st_str text) {
+    if (text.length >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0)
+        text = (st_str){text.data + 3, text.length - 3};
+    while (text.length && isspace((unsigned char)text.data[0]))
+        text = (st_str){text.data + 1, text.length - 1};
+    while (text.length && isspace((unsigned char)text.data[text.length - 1]))
+        text.length--;
+    return text;
+}
+
+static bool is_one_word(st_str text) {
+    for (size_t i = 0; i < text.length; i++)
+        if (!isgraph((unsigned char)text.data[i]))
+            return false;
+    return text.length > 0;
+}
+
+static bool read_key(st_client *client, const char *path, st_error *error) {
+    st_buf content = {0};
+    if (st_buf_read_file(&content, path, MAX_KEY_BYTES, error)) {
+        st_str key = trimmed(st_buf_str(&content));
+        if (is_one_word(key))
+            client->authorization = st_format("Authorization: Bearer %.*s", ST_STR_ARGS(key));
+        else
+            st_error_set(error, "%s must hold one key, in ASCII with no spaces", path);
+    }
+    st_buf_free(&content);
+    return client->authorization != NULL;
+}
+
+static bool is_server_url(const char *url) {
+    CURLU *parts = curl_url();
+    bool valid = (strncmp(url, "http://", 7) == 0 || strncmp(url, "https://", 8) == 0) &&
+                 !strpbrk(url, "?#") && curl_url_set(parts, CURLUPART_URL, url, 0) == CURLUE_OK;
+    curl_url_cleanup(parts);
+    return valid;
+}
+
+bool st_client_open(st_client *client, const char *url, const char *key_file, st_error *error) {
+    curl_global_init(CURL_GLOBAL_DEFAULT);
+    *client = (st_client){.url = st_format("%s%s", strstr(url, "://") ? "" : "http://", url)};
+    if (!is_server_url(client->url))
+        return st_fail(error, "\"%s\" is not a server's URL; use one such as http://127.0.0.1:8000",
+                       url);
+    for (char *last = strchr(client->url, '\0') - 1; *last == '/'; last--)
+        *last = '\0';
+    return !key_file || read_key(client, key_file, error);
+}
+
+void st_client_close(st_client *client) {
+    free(client->url);
+    free(client->authorization);
+    curl_global_cleanup();
+}
+
+typedef struct {
+    const st_call *call;
+    const char *url;
+    CURL *curl;
+    st_buf pending;
+    st_error *error;
+    bool failed; /* `error` says why */
+} transfer;
+
+static long http_status(const transfer *t) {
+    long status = 0;
+    curl_easy_getinfo(t->curl, CURLINFO_RESPONSE_CODE, &status);
+    return status;
+}
+
+static bool deliver(const transfer *t, st_str text) {
+    st_json *object = st_json_parse(text, (st_json_options){0}, t->error);
+    st_str message;
+    bool ok = false;
+    if (st_json_string(st_json_get(st_json_get(object, "error"), "message"), &message))
+        st_error_set(t->error, "%.*s", ST_STR_ARGS(message));
+    else if (http_status(t) != 200 || st_json_type_of(object) != ST_JSON_OBJECT)
+        st_error_set(t->error, "%s answered with status %ld, and not as stserve does; check --url",
+                     t->url, http_status(t));
+    else
+        ok = t->call->on_reply(t->call->context, object, trimmed(text), t->error);
+    st_json_free(object);
+    return ok;
+}
+
+static bool deliver_lines(transfer *t) {
+    for (;;) {
+        const char *end = memchr(t->pending.data, '\n', t->pending.length);
+        if (!end)
+            return true;
+        st_str line = {t->pending.data, (size_t)(end - t->pending.data) + 1};
+        if (!deliver(t, line))
+            return false;
+        st_buf_consume(&t->pending, line.length);
+    }
+}
+
+static size_t receive(const char *bytes, size_t size, size_t count, void *context) {
+    transfer *t = context;
+    st_buf_append(&t->pending, bytes, size * count);
+    if (t->pending.length > MAX_OBJECT_BYTES) {
+        st_error_set(t->error, "the reply from %s is too large; check --url", t->url);
+        t->failed = true;
+    } else if (t->call->streamed && http_status(t) == 200) {
+        t->failed = !deliver_lines(t);
+    }
+    return t->failed ? 0 : size * count;
+}
+
+static st_exit finish(const transfer *t, CURLcode code, st_error *error) {
+    if (t->failed)
+        return ST_EXIT_FAILED;
+    if (code != CURLE_OK && http_status(t) == 0) {
+        st_error_set(error, "no answer from %s: %s; start stserve, or give its address with --url",
+                     t->url, curl_easy_strerror(code));
+        return ST_EXIT_UNREACHABLE;
+    }
+    if (code != CURLE_OK) {
+        st_error_set(error, "the reply from %s was cut short: %s; see the server's log", t->url,
+                     curl_easy_strerror(code));
+        return ST_EXIT_FAILED;
+    }
+    bool delivered = t->call->streamed && http_status(t) == 200 && t->pending.length == 0;
+    return delivered || deliver(t, st_buf_str(&t->pending)) ? ST_EXIT_OK : ST_EXIT_FAILED;
+}
+
+/* A proxy's loopback is not ours. */
+static void keep_loopback_direct(CURL *curl) {
+    const char *listed = getenv("no_proxy");
+    listed = listed ? listed : getenv("NO_PROXY");
+    if (listed && strcmp(listed, "*") == 0)
+        return;
+    char *hosts = st_format("localhost,127.0.0.1,::1,%s", listed ? listed : "");
+    curl_easy_setopt(curl, CURLOPT_NOPROXY, hosts);
+    free(hosts);
+}
+
+st_exit st_client_call(const st_client *client, const st_call *call, st_error *error) {
+    char *url = st_format("%s%s", client->url, call->path);
+    transfer t = {.call = call, .url = url, .curl = curl_easy_init(), .error = error};
+    ST_ASSERT(t.curl);
+    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
+    if (client->authorization)
+        headers = curl_slist_append(headers, client->authorization);
+    curl_easy_setopt(t.curl, CURLOPT_URL, url);
+    curl_easy_setopt(t.curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(t.curl, CURLOPT_WRITEFUNCTION, receive);
+    curl_easy_setopt(t.curl, CURLOPT_WRITEDATA, &t);
+    curl_easy_setopt(t.curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_S);
+    keep_loopback_direct(t.curl);
+    if (call->body)
+        curl_easy_setopt(t.curl, CURLOPT_POSTFIELDS, call->body);
+    else
+        curl_easy_setopt(t.curl, CURLOPT_TIMEOUT, (long)GET_S);
+
+    st_exit outcome = finish(&t, curl_easy_perform(t.curl), error);
+    curl_easy_cleanup(t.curl);
+    curl_slist_free_all(headers);
+    st_buf_free(&t.pending);
+    free(url);
+    return outcome;
+}

@@ -1,0 +1,35 @@
+/* Calls to a running stserve. */
+#pragma once
+
+#include "base/json.h"
+
+/* stctl's exit status. */
+typedef enum {
+    ST_EXIT_OK,
+    ST_EXIT_FAILED, /* the server refused, or the reply was cut short */
+    ST_EXIT_USAGE,
+    ST_EXIT_UNREACHABLE,
+} st_exit;
+
+typedef struct {
+    char *url;           /* with no slash at its end */
+    char *authorization; /* a whole header, or NULL */
+} st_client;
+
+/* `key_file` may be NULL. Whatever the outcome, release the client with st_client_close. */
+bool st_client_open(st_client *client, const char *url, const char *key_file, st_error *error);
+void st_client_close(st_client *client);
+
+/* Takes one JSON object of a reply, and the text that it was read from. */
+typedef bool st_reply_fn(void *context, const st_json *object, st_str text, st_error *error);
+
+typedef struct {
+    const char *path;
+    const char *body; /* JSON to POST; NULL for a GET */
+    bool streamed;    /* the reply is one object a line, and each is handed over as it comes */
+    st_reply_fn *on_reply;
+    void *context;
+} st_call;
+
+/* An error object from the server never reaches `on_reply`: its message goes to `error`. */
+st_exit st_client_call(const st_client *client, const st_call *call, st_error *error);
