@@ -10,17 +10,19 @@ $(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*))
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ -lcriterion $(LIBS)
 
+# A plain program, through which pytest compares models/ with Hugging Face's libraries.
+$(BUILD)/tests/probe: $(BUILD)/obj/tests/oracle/probe.o $(call archives,$(USES_models))
+	@mkdir -p $(@D)
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
 test:
 	@$(MAKE) test-plain
 	@$(MAKE) test-sanitized
 
-# PyTorch is gigabytes, so it is fetched only when there are real models to compare on.
-ORACLE ?= $(if $(ST_TEST_DATA)$(ST_TEST_DEFAULT_MODEL),1,0)
-
 # Without abort_on_error, Criterion would pass a test that leaks.
 test-plain: export ASAN_OPTIONS ?= abort_on_error=1
 test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
-test-plain: all $(SUITES) $(VENV)/test.ok $(if $(filter 1,$(ORACLE)),$(VENV)/oracle.ok)
+test-plain: all $(SUITES) $(BUILD)/tests/probe $(VENV)/test.ok
 	@for suite in $(SUITES); do echo $$suite; $$suite || exit; done
 	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(ARGS)
 
