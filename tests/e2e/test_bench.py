@@ -1,0 +1,55 @@
+"""The benchmark's arithmetic on known timelines, and its plumbing on a tiny model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import client
+import measure
+from harness import ROOT, STSERVE
+
+PROMPT_TOKENS = 900
+
+
+def timeline(first_step, last_step=400):
+    """A sequence's tokens, when step i ends at i squared."""
+    return client.Result(0, [float(step**2) for step in range(first_step, last_step)])
+
+
+def test_tpot_is_taken_where_the_mean_context_is_1024():
+    # The mean context after step i is 900 + i - 10, so the window is steps 87 to 182.
+    step_s = measure.window_step_s([timeline(1), timeline(21)], PROMPT_TOKENS)
+    assert step_s == (182**2 - 86**2) / 96
+
+
+@pytest.mark.parametrize("other", [timeline(200), timeline(1, 120), timeline(1, 1)])
+def test_tpot_is_refused_unless_the_whole_batch_decodes_throughout(other):
+    assert measure.window_step_s([timeline(1), other], PROMPT_TOKENS) is None
+
+
+def test_tokens_are_stamped_when_their_event_is_whole_however_the_bytes_are_cut():
+    reply = b"HTTP/1.1 200 OK\r\n\r\n"
+    ends = []
+    for event in (b'data: {"token_ids": [1]}', b": idle", b'data: {"token_ids": [2, 3]}'):
+        reply += b"%x\r\n%s\n\n\r\n" % (len(event) + 2, event)
+        ends.append(len(reply) - 1)
+    received = [(at, bytes([byte])) for at, byte in enumerate(reply + b"0\r\n\r\n")]
+    assert client.token_times(received) == [ends[0], ends[2], ends[2]]
+
+
+def test_a_refused_request_spoils_the_run(server):
+    with pytest.raises(client.BenchError, match="context_length_exceeded"):
+        client.run((server.host, server.port), [client.Request([1], 10**6)])
+
+
+def test_a_run_prints_its_rows_and_writes_them(tiny_model, tmp_path):
+    output = tmp_path / "bench.json"
+    command = [sys.executable, ROOT / "bench/run.py", "--stserve", STSERVE, "--model", tiny_model]
+    options = ["--rows", "decode_1x1024", "--set", "device=cpu", "--output", output]
+    result = subprocess.run([*command, *options], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    row = json.loads(output.read_text())["rows"]["decode_1x1024"]
+    assert (row["backend"], row["ours"] > 0, "peer" in row) == ("cpu", True, False)
+    assert row["title"] in result.stdout
