@@ -138,7 +138,7 @@ void st_choice_add_token(st_choice *choice, const st_tokenizer *tokenizer, uint3
     if (report->finish == ST_FINISH_NONE && choice->tokens.count + 1 == choice->request->max_tokens)
         choice->finish = ST_FINISH_LENGTH;
     add_text(choice, tokenizer, report->token);
-    for (uint32_t i = 0; i < report->top_count; i++)
+    for (uint32_t i = 0; i < report->top_count && tops[i].token >= 0; i++) /* -1 pads them */
         ST_PUSH(&choice->tops, tops[i]);
     ST_PUSH(&choice->tokens, (st_output_token){.token = report->token,
                                                .logprob = report->logprob,

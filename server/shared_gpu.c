@@ -24,12 +24,14 @@ static bool any_card_is_shared(const st_config *config) {
 char *const *st_shared_gpu_variables(st_nccl_variables *storage, const st_config *config,
                                      uint32_t worker) {
     *storage = (st_nccl_variables){0};
-    if (any_card_is_shared(config))
-        storage->list[0] = "NCCL_SOCKET_IFNAME=lo"; /* their peers must listen there too */
+    if (any_card_is_shared(config)) { /* their peers must use the same network */
+        storage->list[0] = "NCCL_SOCKET_IFNAME=lo";
+        storage->list[1] = "NCCL_IB_DISABLE=1";
+    }
     if (neighbour_of(config, worker) != worker) {
         snprintf(storage->host_id, sizeof storage->host_id, "NCCL_HOSTID=stserve-%d-w%u",
                  (int)getpid(), worker);
-        storage->list[1] = storage->host_id;
+        storage->list[2] = storage->host_id;
     }
     return storage->list;
 }

@@ -6,7 +6,7 @@
 
 typedef struct {
     char host_id[64];
-    char *list[3];
+    char *list[4];
 } st_nccl_variables;
 
 /* What a worker's environment needs: NAME=VALUE strings that end in NULL, kept in `storage`. */

@@ -189,10 +189,10 @@ static void admit(api_call *call) {
 
 static void read_body(api_call *call) {
     const st_api *api = call->api;
-    st_json *root = st_fields_parse(st_buf_str(&call->text), api->served, &call->failure);
+    st_json *root = st_body_parse(st_buf_str(&call->text), api->served, &call->failure);
     st_buf_free(&call->text);
-    st_fields fields = {root, api->config, api->served, &call->failure};
-    call->valid = root && call->dialect->read(call->state, &fields, call->request, &call->form);
+    st_body body = {root, api->config, api->served, &call->failure};
+    call->valid = root && call->dialect->read(call->state, &body, call->request, &call->form);
     st_json_free(root);
 }
 

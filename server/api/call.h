@@ -4,7 +4,7 @@
 #pragma once
 
 #include "server/api/api.h"
-#include "server/api/fields.h"
+#include "server/api/body.h"
 
 typedef enum { ST_REPLY_WHOLE, ST_REPLY_LINES, ST_REPLY_EVENTS } st_reply_form;
 
@@ -19,7 +19,7 @@ typedef struct {
     size_t state_bytes; /* of the zeroed `state` that each call gets */
     /* Fills in the request. `form` comes as the stream that the client would accept, and is set to
      * ST_REPLY_WHOLE if it asks for none. May run on the pool. */
-    bool (*read)(void *state, const st_fields *fields, st_request *request, st_reply_form *form);
+    bool (*read)(void *state, const st_body *body, st_request *request, st_reply_form *form);
     /* Appends the reply to a finished request. May run on the pool. */
     void (*write_whole)(void *state, const st_served_model *served, const st_request *request,
                         st_buf *out);

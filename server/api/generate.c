@@ -39,18 +39,18 @@ static const char *const FIELDS[] = {
     "cache_salt",
 };
 
-static bool read_stream(generate_state *state, const st_fields *fields, st_reply_form *form) {
+static bool read_stream(generate_state *state, const st_body *body, st_reply_form *form) {
     static const char *const OPTIONS[] = {"cumulative_text"};
-    st_fields options = *fields;
-    options.object = st_json_get(fields->object, "stream_options");
+    st_body options = *body;
+    options.object = st_json_get(body->object, "stream_options");
     if (options.object && st_json_type_of(options.object) != ST_JSON_OBJECT)
-        return st_refuse_field(fields->failure, "stream_options",
+        return st_refuse_field(body->failure, "stream_options",
                                "stream_options must be an object, such as {\"cumulative_text\": "
                                "false}");
     bool stream = false, cumulative = *form == ST_REPLY_LINES;
-    if (!st_fields_bool(fields, "stream", &stream) ||
-        !st_fields_allow_only(&options, OPTIONS, ST_COUNT(OPTIONS)) ||
-        !st_fields_bool(&options, "cumulative_text", &cumulative))
+    if (!st_body_bool(body, "stream", &stream) ||
+        !st_body_allow_only(&options, OPTIONS, ST_COUNT(OPTIONS)) ||
+        !st_body_bool(&options, "cumulative_text", &cumulative))
         return false;
     if (!stream)
         *form = ST_REPLY_WHOLE;
@@ -59,24 +59,23 @@ static bool read_stream(generate_state *state, const st_fields *fields, st_reply
     return true;
 }
 
-static bool read_request(void *context, const st_fields *fields, st_request *request,
+static bool read_request(void *context, const st_body *body, st_request *request,
                          st_reply_form *form) {
     generate_state *state = context;
     int64_t max_tokens = DEFAULT_MAX_TOKENS, logprobs = -1;
     st_str salt, prompt; /* no prefix is shared between requests, so every salt is kept apart */
-    if (!st_fields_allow_only(fields, FIELDS, ST_COUNT(FIELDS)) ||
-        !st_fields_integer(fields, "max_tokens", 1, INT64_MAX, &max_tokens) ||
-        !st_fields_integer(fields, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
-        !st_fields_text(fields, "cache_salt", &salt) ||
-        !st_request_read_sampling(request, fields) || !st_request_read_stops(request, fields) ||
-        !st_request_read_choices(request, fields))
+    if (!st_body_allow_only(body, FIELDS, ST_COUNT(FIELDS)) ||
+        !st_body_integer(body, "max_tokens", 1, INT64_MAX, &max_tokens) ||
+        !st_body_integer(body, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
+        !st_body_string(body, "cache_salt", &salt) || !st_request_read_sampling(request, body) ||
+        !st_request_read_stops(request, body) || !st_request_read_choices(request, body))
         return false;
     request->sampling.logprobs = (int32_t)logprobs;
     state->choice_count = request->choice_count;
-    if (!read_stream(state, fields, form) || !st_request_read_prompt(request, fields) ||
-        !st_request_limit_output(request, fields, max_tokens))
+    if (!read_stream(state, body, form) || !st_request_read_prompt(request, body) ||
+        !st_request_limit_output(request, body, max_tokens))
         return false;
-    state->prompt_is_text = st_json_string(st_json_get(fields->object, "prompt"), &prompt);
+    state->prompt_is_text = st_json_string(st_json_get(body->object, "prompt"), &prompt);
     if (state->prompt_is_text && *form == ST_REPLY_WHOLE)
         st_buf_append_str(&state->prompt, prompt);
     return true;

@@ -21,12 +21,12 @@ static bool read_token_key(st_str key, uint32_t vocabulary, int32_t *token) {
     return true;
 }
 
-static bool read_biases(st_request *request, const st_fields *fields) {
-    const st_json *biases = st_json_get(fields->object, "logit_bias");
-    uint32_t vocabulary = fields->served->model.vocabulary;
+static bool read_biases(st_request *request, const st_body *body) {
+    const st_json *biases = st_json_get(body->object, "logit_bias");
+    uint32_t vocabulary = body->served->model.vocabulary;
     if (biases &&
         (st_json_type_of(biases) != ST_JSON_OBJECT || st_json_count(biases) > ST_MAX_LOGIT_BIASES))
-        return st_refuse_field(fields->failure, "logit_bias",
+        return st_refuse_field(body->failure, "logit_bias",
                                "logit_bias must be an object such as {\"42\": -5}, with at most %d "
                                "token ids",
                                ST_MAX_LOGIT_BIASES);
@@ -35,11 +35,11 @@ static bool read_biases(st_request *request, const st_fields *fields) {
         int32_t token = 0;
         double bias = 0;
         if (!read_token_key(key, vocabulary, &token))
-            return st_refuse_field(fields->failure, "logit_bias",
+            return st_refuse_field(body->failure, "logit_bias",
                                    "logit_bias's keys must be token ids from 0 to %u, not \"%.*s\"",
                                    vocabulary - 1, (int)ST_MIN(key.length, 40), key.data);
         if (!st_json_number(member, &bias) || bias < -MAX_BIAS || bias > MAX_BIAS)
-            return st_refuse_field(fields->failure, "logit_bias",
+            return st_refuse_field(body->failure, "logit_bias",
                                    "logit_bias[\"%d\"] must be a number from -%d to %d", token,
                                    MAX_BIAS, MAX_BIAS);
         ST_PUSH(&request->biases, (st_logit_bias){token, (float)bias});
@@ -47,33 +47,33 @@ static bool read_biases(st_request *request, const st_fields *fields) {
     return true;
 }
 
-bool st_request_read_sampling(st_request *request, const st_fields *fields) {
+bool st_request_read_sampling(st_request *request, const st_body *body) {
     st_sampling *sampling = &request->sampling;
     int64_t top_k = sampling->top_k, seed = (int64_t)sampling->seed;
-    if (!st_fields_float(fields, "temperature", 0, 1e6, &sampling->temperature) ||
-        !st_fields_float(fields, "top_p", 0, 1, &sampling->top_p) ||
-        !st_fields_float(fields, "min_p", 0, 1, &sampling->min_p) ||
-        !st_fields_float(fields, "presence_penalty", -2, 2, &sampling->presence_penalty) ||
-        !st_fields_float(fields, "frequency_penalty", -2, 2, &sampling->frequency_penalty) ||
-        !st_fields_float(fields, "repetition_penalty", 0.01, 100, &sampling->repetition_penalty) ||
-        !st_fields_integer(fields, "top_k", -1, INT64_MAX, &top_k) ||
-        !st_fields_integer(fields, "seed", INT64_MIN, INT64_MAX, &seed))
+    if (!st_body_float(body, "temperature", 0, 1e6, &sampling->temperature) ||
+        !st_body_float(body, "top_p", 0, 1, &sampling->top_p) ||
+        !st_body_float(body, "min_p", 0, 1, &sampling->min_p) ||
+        !st_body_float(body, "presence_penalty", -2, 2, &sampling->presence_penalty) ||
+        !st_body_float(body, "frequency_penalty", -2, 2, &sampling->frequency_penalty) ||
+        !st_body_float(body, "repetition_penalty", 0.01, 100, &sampling->repetition_penalty) ||
+        !st_body_integer(body, "top_k", -1, INT64_MAX, &top_k) ||
+        !st_body_integer(body, "seed", INT64_MIN, INT64_MAX, &seed))
         return false;
     /* What is too small for a float behaves as its limit does. */
     if (sampling->temperature < FLT_MIN || sampling->top_p < FLT_MIN) {
         sampling->temperature = 0;
         sampling->top_p = 1;
     }
-    sampling->top_k = top_k > 0 && top_k < fields->served->model.vocabulary ? (uint32_t)top_k : 0;
+    sampling->top_k = top_k > 0 && top_k < body->served->model.vocabulary ? (uint32_t)top_k : 0;
     sampling->seed = (uint64_t)seed;
-    return read_biases(request, fields);
+    return read_biases(request, body);
 }
 
-static bool add_stop(st_request *request, const st_fields *fields, const st_json *value) {
+static bool add_stop(st_request *request, const st_body *body, const st_json *value) {
     st_str text;
     if (!st_json_string(value, &text) || text.length == 0 || text.length > MAX_STOP_BYTES ||
         request->stops.count == MAX_STOPS)
-        return st_refuse_field(fields->failure, "stop",
+        return st_refuse_field(body->failure, "stop",
                                "stop must be a string of 1 to %d bytes, or an array of at most %d "
                                "such strings",
                                MAX_STOP_BYTES, MAX_STOPS);
@@ -81,84 +81,83 @@ static bool add_stop(st_request *request, const st_fields *fields, const st_json
     return true;
 }
 
-static bool read_stop_strings(st_request *request, const st_fields *fields) {
-    const st_json *stop = st_json_get(fields->object, "stop");
+static bool read_stop_strings(st_request *request, const st_body *body) {
+    const st_json *stop = st_json_get(body->object, "stop");
     if (stop && st_json_type_of(stop) != ST_JSON_ARRAY)
-        return add_stop(request, fields, stop);
+        return add_stop(request, body, stop);
     ST_JSON_FOREACH (item, stop)
-        if (!add_stop(request, fields, item))
+        if (!add_stop(request, body, item))
             return false;
     return true;
 }
 
-bool st_request_read_stops(st_request *request, const st_fields *fields) {
-    const st_model *model = &fields->served->model;
+bool st_request_read_stops(st_request *request, const st_body *body) {
+    const st_model *model = &body->served->model;
     bool ignore_eos = false;
-    if (!read_stop_strings(request, fields) || !st_fields_bool(fields, "ignore_eos", &ignore_eos) ||
-        !st_fields_tokens(fields, "stop_token_ids", &request->stop_tokens))
+    if (!read_stop_strings(request, body) || !st_body_bool(body, "ignore_eos", &ignore_eos) ||
+        !st_body_tokens(body, "stop_token_ids", &request->stop_tokens))
         return false;
     if (request->stop_tokens.count > MAX_STOP_TOKENS)
-        return st_refuse_field(fields->failure, "stop_token_ids",
+        return st_refuse_field(body->failure, "stop_token_ids",
                                "stop_token_ids may hold at most %d ids", MAX_STOP_TOKENS);
     for (uint32_t i = 0; !ignore_eos && i < model->eos_count; i++)
         ST_PUSH(&request->stop_tokens, model->eos_tokens[i]);
     return true;
 }
 
-bool st_request_read_choices(st_request *request, const st_fields *fields) {
+bool st_request_read_choices(st_request *request, const st_body *body) {
     /* More than the queue holds could never be admitted. */
-    uint32_t most = ST_MIN(fields->config->limits.choices, fields->config->limits.queued_requests);
+    uint32_t most = ST_MIN(body->config->limits.choices, body->config->limits.queued_requests);
     int64_t n = request->choice_count;
     bool beam_search = false;
-    if (!st_fields_integer(fields, "n", 1, most, &n) ||
-        !st_fields_bool(fields, "use_beam_search", &beam_search))
+    if (!st_body_integer(body, "n", 1, most, &n) ||
+        !st_body_bool(body, "use_beam_search", &beam_search))
         return false;
     request->choice_count = (uint32_t)n;
     int64_t best_of = n;
-    if (!st_fields_integer(fields, "best_of", n, n, &best_of))
-        return st_refuse_field(fields->failure, "best_of",
+    if (!st_body_integer(body, "best_of", n, n, &best_of))
+        return st_refuse_field(body->failure, "best_of",
                                "best_of must equal n, which is %u; ask for more choices with n, "
                                "and rank them by their logprobs",
                                request->choice_count);
     return !beam_search ||
-           st_refuse_field(fields->failure, "use_beam_search",
-                           "beam search is not supported; leave use_beam_search out");
+           st_refuse_field(body->failure, "use_beam_search",
+                           "use_beam_search must be false: there is no beam search");
 }
 
-static bool tokenize(st_request *request, const st_fields *fields, st_str text) {
+static bool tokenize(st_request *request, const st_body *body, st_str text) {
     st_error error;
-    if (!st_tokenizer_encode(fields->served->tokenizer, text, true, &request->prompt, &error))
-        return st_refuse_field(fields->failure, "prompt", "the prompt cannot be tokenized: %s",
+    if (!st_tokenizer_encode(body->served->tokenizer, text, true, &request->prompt, &error))
+        return st_refuse_field(body->failure, "prompt", "the prompt cannot be tokenized: %s",
                                error.message);
     for (size_t i = 0; i < request->prompt.count; i++)
-        if ((uint32_t)request->prompt.items[i] >= fields->served->model.vocabulary)
-            return st_refuse_field(fields->failure, "prompt",
+        if ((uint32_t)request->prompt.items[i] >= body->served->model.vocabulary)
+            return st_refuse_field(body->failure, "prompt",
                                    "the prompt holds token %d, which the tokenizer has but the "
                                    "model lacks; leave it out",
                                    request->prompt.items[i]);
     return true;
 }
 
-bool st_request_read_prompt(st_request *request, const st_fields *fields) {
-    const st_json *prompt = st_json_get(fields->object, "prompt");
+bool st_request_read_prompt(st_request *request, const st_body *body) {
+    const st_json *prompt = st_json_get(body->object, "prompt");
     st_str text;
     bool is_text = st_json_string(prompt, &text);
     if (!is_text && st_json_type_of(prompt) != ST_JSON_ARRAY)
-        return st_refuse_field(fields->failure, "prompt",
+        return st_refuse_field(body->failure, "prompt",
                                "prompt is required, as a string or an array of token ids");
-    if (is_text ? !tokenize(request, fields, text)
-                : !st_fields_tokens(fields, "prompt", &request->prompt))
+    if (is_text ? !tokenize(request, body, text)
+                : !st_body_tokens(body, "prompt", &request->prompt))
         return false;
     return request->prompt.count > 0 ||
-           st_refuse_field(fields->failure, "prompt",
-                           "the prompt is empty; give at least one token");
+           st_refuse_field(body->failure, "prompt", "the prompt is empty; give at least one token");
 }
 
-bool st_request_limit_output(st_request *request, const st_fields *fields, int64_t max_tokens) {
-    uint32_t max_context = fields->served->max_context;
+bool st_request_limit_output(st_request *request, const st_body *body, int64_t max_tokens) {
+    uint32_t max_context = body->served->max_context;
     size_t prompt = request->prompt.count;
     if (max_tokens > (int64_t)max_context - (int64_t)prompt)
-        return st_refuse(fields->failure, 400, "context_length_exceeded",
+        return st_refuse(body->failure, 400, "context_length_exceeded",
                          prompt < max_context ? "max_tokens" : "prompt",
                          "the prompt's %zu tokens and max_tokens of %" PRId64 " are more than the "
                          "context of %u tokens; shorten the prompt or lower max_tokens",

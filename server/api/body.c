@@ -1,4 +1,4 @@
-#include "server/api/fields.h"
+#include "server/api/body.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -7,11 +7,11 @@
  * much, while a tree stays within tens of megabytes. */
 enum { SPARE_ELEMENTS = 1 << 18 };
 
-st_json *st_fields_parse(st_str body, const st_served_model *served, st_failure *failure) {
+st_json *st_body_parse(st_str text, const st_served_model *served, st_failure *failure) {
     st_json_options options = {.max_elements = (size_t)served->max_context + SPARE_ELEMENTS,
                                .unique_keys = true};
     st_error error;
-    st_json *root = st_json_parse(body, options, &error);
+    st_json *root = st_json_parse(text, options, &error);
     if (!root) {
         st_failure_set(failure, 400, "invalid_json", NULL, "the body cannot be read as JSON: %s",
                        error.message);
@@ -31,14 +31,14 @@ static bool is_among(st_str key, const char *const *names, size_t count) {
     return false;
 }
 
-bool st_fields_allow_only(const st_fields *fields, const char *const *names, size_t count) {
-    ST_JSON_FOREACH (member, fields->object) {
+bool st_body_allow_only(const st_body *body, const char *const *names, size_t count) {
+    ST_JSON_FOREACH (member, body->object) {
         st_str key = st_json_key(member);
         if (is_among(key, names, count) || st_json_type_of(member) == ST_JSON_NULL)
             continue;
-        char shown[sizeof fields->failure->param];
+        char shown[sizeof body->failure->param];
         snprintf(shown, sizeof shown, "%.*s", ST_STR_ARGS(key));
-        return st_refuse(fields->failure, 400, "unknown_field", shown,
+        return st_refuse(body->failure, 400, "unknown_field", shown,
                          "there is no field \"%s\"; did you mean \"%s\"?", shown,
                          st_str_nearest(key, names, count));
     }
@@ -53,53 +53,52 @@ static st_str describe(const st_json *value) {
     return (st_str){text.data, ST_MIN(text.length, SHOWN_DIGITS)};
 }
 
-bool st_fields_bool(const st_fields *fields, const char *name, bool *out) {
-    const st_json *value = st_json_get(fields->object, name);
+bool st_body_bool(const st_body *body, const char *name, bool *out) {
+    const st_json *value = st_json_get(body->object, name);
     return !value || st_json_bool(value, out) ||
-           st_refuse_field(fields->failure, name, "%s must be true or false, not %.*s", name,
+           st_refuse_field(body->failure, name, "%s must be true or false, not %.*s", name,
                            ST_STR_ARGS(describe(value)));
 }
 
-bool st_fields_integer(const st_fields *fields, const char *name, int64_t least, int64_t most,
-                       int64_t *out) {
-    const st_json *value = st_json_get(fields->object, name);
+bool st_body_integer(const st_body *body, const char *name, int64_t least, int64_t most,
+                     int64_t *out) {
+    const st_json *value = st_json_get(body->object, name);
     return !value || (st_json_integer(value, out) && *out >= least && *out <= most) ||
-           st_refuse_field(fields->failure, name,
+           st_refuse_field(body->failure, name,
                            "%s must be an integer from %" PRId64 " to %" PRId64 ", not %.*s", name,
                            least, most, ST_STR_ARGS(describe(value)));
 }
 
-bool st_fields_float(const st_fields *fields, const char *name, double least, double most,
-                     float *out) {
-    const st_json *value = st_json_get(fields->object, name);
+bool st_body_float(const st_body *body, const char *name, double least, double most, float *out) {
+    const st_json *value = st_json_get(body->object, name);
     double number = 0;
     if (!value)
         return true;
     if (!st_json_number(value, &number) || number < least || number > most)
-        return st_refuse_field(fields->failure, name, "%s must be a number from %g to %g, not %.*s",
+        return st_refuse_field(body->failure, name, "%s must be a number from %g to %g, not %.*s",
                                name, least, most, ST_STR_ARGS(describe(value)));
     *out = (float)number;
     return true;
 }
 
-bool st_fields_text(const st_fields *fields, const char *name, st_str *out) {
-    const st_json *value = st_json_get(fields->object, name);
+bool st_body_string(const st_body *body, const char *name, st_str *out) {
+    const st_json *value = st_json_get(body->object, name);
     return !value || st_json_string(value, out) ||
-           st_refuse_field(fields->failure, name, "%s must be a string, not %.*s", name,
+           st_refuse_field(body->failure, name, "%s must be a string, not %.*s", name,
                            ST_STR_ARGS(describe(value)));
 }
 
-bool st_fields_tokens(const st_fields *fields, const char *name, st_tokens *out) {
-    const st_json *array = st_json_get(fields->object, name);
-    uint32_t vocabulary = fields->served->model.vocabulary;
+bool st_body_tokens(const st_body *body, const char *name, st_tokens *out) {
+    const st_json *array = st_json_get(body->object, name);
+    uint32_t vocabulary = body->served->model.vocabulary;
     if (array && st_json_type_of(array) != ST_JSON_ARRAY)
-        return st_refuse_field(fields->failure, name, "%s must be an array of token ids, not %.*s",
+        return st_refuse_field(body->failure, name, "%s must be an array of token ids, not %.*s",
                                name, ST_STR_ARGS(describe(array)));
     size_t index = 0;
     ST_JSON_FOREACH (item, array) {
         int64_t token = 0;
         if (!st_json_integer(item, &token) || token < 0 || token >= vocabulary)
-            return st_refuse_field(fields->failure, name,
+            return st_refuse_field(body->failure, name,
                                    "%s[%zu] must be a token id from 0 to %u, not %.*s", name, index,
                                    vocabulary - 1, ST_STR_ARGS(describe(item)));
         ST_PUSH(out, (int32_t)token);

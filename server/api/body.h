@@ -1,0 +1,29 @@
+/* Reading a request's JSON body. Null means absent, an absent field leaves `out` alone, and a bad
+ * one fills in the failure and returns false. Safe on any thread. */
+#pragma once
+
+#include "base/config.h"
+#include "base/json.h"
+#include "server/request.h"
+#include "server/served_model.h"
+
+typedef struct {
+    const st_json *object;
+    const st_config *config;
+    const st_served_model *served;
+    st_failure *failure;
+} st_body;
+
+/* The body's tree, whose root is an object; or NULL. */
+st_json *st_body_parse(st_str text, const st_served_model *served, st_failure *failure);
+
+/* Refuses any other key, naming the nearest of these. */
+bool st_body_allow_only(const st_body *body, const char *const *names, size_t count);
+
+bool st_body_bool(const st_body *body, const char *name, bool *out);
+bool st_body_integer(const st_body *body, const char *name, int64_t least, int64_t most,
+                     int64_t *out);
+bool st_body_float(const st_body *body, const char *name, double least, double most, float *out);
+bool st_body_string(const st_body *body, const char *name, st_str *out);
+/* Appends an array of the model's token ids. */
+bool st_body_tokens(const st_body *body, const char *name, st_tokens *out);

@@ -1,0 +1,298 @@
+/* The HTTP server alone, on loopback, with the client and the loop taking turns on one thread. */
+#include <criterion/criterion.h>
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "server/http/http.h"
+
+enum { NEVER_MS = 3600000, SOON_MS = 20, CHUNK_BYTES = 4096 };
+
+static uv_loop_t loop;
+static st_http_server *server;
+static uint32_t port;
+static st_http_limits limits = {.head_bytes = 1024,
+                                .body_bytes = 1 << 20,
+                                .buffered_bytes = 1 << 30,
+                                .connections = 100,
+                                .read_timeout_ms = NEVER_MS,
+                                .write_timeout_ms = NEVER_MS,
+                                .idle_timeout_ms = NEVER_MS,
+                                .filler_ms = NEVER_MS};
+static st_http_exchange *held;
+static int left_count, writable_count;
+static st_buf received;
+
+static void on_left(void *context) {
+    (void)context;
+    held = NULL;
+    left_count++;
+}
+
+static void on_writable(void *context) {
+    (void)context;
+    writable_count++;
+}
+
+/* /hold is left for the test to answer; any other path gets back "<its body>". */
+static void handle(void *context, st_http_exchange *exchange) {
+    (void)context;
+    if (st_str_is(st_http_path(exchange), "/hold")) {
+        held = exchange;
+        st_http_watch(exchange, (st_http_watcher){on_left, on_writable, NULL});
+        return;
+    }
+    st_buf body = st_http_take_body(exchange), reply = {0};
+    st_buf_printf(&reply, "<%.*s>", ST_STR_ARGS(st_buf_str(&body)));
+    st_http_reply(exchange, 200, "text/plain", st_buf_str(&reply));
+    st_buf_free(&body);
+    st_buf_free(&reply);
+}
+
+static void start(void) {
+    st_error error;
+    signal(SIGPIPE, SIG_IGN);
+    uv_loop_init(&loop);
+    server = st_http_server_create(&loop, limits, handle, NULL);
+    cr_assert(st_http_server_listen(server, "127.0.0.1", &port, &error), "%s", error.message);
+}
+
+static void stop(void) {
+    st_http_server_close(server);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    cr_expect_eq(uv_loop_close(&loop), 0);
+    st_buf_free(&received);
+}
+
+static void turn(void) {
+    uv_run(&loop, UV_RUN_NOWAIT);
+}
+
+static int dial(void) {
+    struct sockaddr_in address;
+    uv_ip4_addr("127.0.0.1", (int)port, &address);
+    int client = socket(AF_INET, SOCK_STREAM, 0);
+    cr_assert_eq(connect(client, (struct sockaddr *)&address, sizeof address), 0);
+    setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    turn();
+    return client;
+}
+
+static void send_bytes(int client, st_str bytes) {
+    while (bytes.length > 0) {
+        ssize_t sent = send(client, bytes.data, bytes.length, MSG_DONTWAIT);
+        if (sent < 0 && errno != EAGAIN)
+            cr_assert_fail("send: %s", strerror(errno));
+        if (sent > 0)
+            bytes = (st_str){bytes.data + sent, bytes.length - (size_t)sent};
+        turn();
+    }
+}
+
+static void say(int client, const char *text) {
+    send_bytes(client, st_str_from(text));
+}
+
+/* A POST that declares `declared` bytes of body and sends `sent` of them. */
+static void post(int client, size_t declared, size_t sent) {
+    st_buf request = {0};
+    st_buf_printf(&request, "POST / HTTP/1.1\r\nContent-Length: %zu\r\n\r\n", declared);
+    memset(st_buf_reserve(&request, sent), 'x', sent);
+    st_buf_commit(&request, sent);
+    send_bytes(client, st_buf_str(&request));
+    st_buf_free(&request);
+}
+
+/* Adds to `received`; false once the server has closed. */
+static bool receive(int client) {
+    turn();
+    ssize_t count = recv(client, st_buf_reserve(&received, 1 << 16), 1 << 16, MSG_DONTWAIT);
+    st_buf_commit(&received, count > 0 ? (size_t)count : 0);
+    return count > 0 || (count < 0 && errno == EAGAIN);
+}
+
+/* Reads until `text` has come, and drops all up to its end. */
+static void await(int client, const char *text) {
+    const char *found;
+    while (!(found = strstr(st_buf_str(&received).data, text)))
+        if (!receive(client))
+            cr_assert_fail("closed before \"%s\", after \"%.300s\"", text, received.data);
+    st_buf_consume(&received, (size_t)(found - received.data) + strlen(text));
+}
+
+static void await_close(int client) {
+    while (receive(client))
+        continue;
+    close(client);
+}
+
+static void await_refusal(int client, const char *status_line, const char *code) {
+    await(client, status_line);
+    await(client, "Connection: close");
+    await(client, code);
+    await_close(client);
+}
+
+static int hold(void) {
+    int client = dial();
+    say(client, "GET /hold HTTP/1.1\r\n\r\n");
+    while (!held)
+        turn();
+    return client;
+}
+
+/* Streams until the kernel's buffers are full. */
+static size_t fill_socket(void) {
+    static const char CHUNK[CHUNK_BYTES] = {0};
+    size_t written = 0;
+    st_http_stream_begin(held, "text/plain", NULL);
+    while (held && st_http_has_room(held)) {
+        st_http_stream_write(held, (st_str){CHUNK, sizeof CHUNK});
+        written += sizeof CHUNK;
+        turn();
+    }
+    return written;
+}
+
+TestSuite(http, .fini = stop, .timeout = 120);
+
+Test(http, pipelined_requests_are_answered_in_order_however_they_are_cut) {
+    static const char REQUESTS[] =
+        "POST /a HTTP/1.1\r\nContent-Length: 3\r\n\r\none\r\n"
+        "GET /hold?query HTTP/1.1\r\nEmpty:\r\nx-NAME: value\r\n\r\n"
+        "POST /b HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+        "2\r\ntw\r\n1;extension=1\r\no\r\n0\r\nTrailer: t\r\n\r\n"
+        "POST /c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 5\r\n\r\nthree";
+    start();
+    int client = dial();
+    for (uint64_t seed = 0; seed < 100; seed++) {
+        for (size_t at = 0, length; at < sizeof REQUESTS - 1; at += length) {
+            length = 1 + st_random_bits(seed, at) % (1 + 3 * seed);
+            length = ST_MIN(length, sizeof REQUESTS - 1 - at);
+            send_bytes(client, (st_str){REQUESTS + at, length});
+        }
+        await(client, "<one>");
+        while (!held)
+            turn();
+        cr_assert_str_eq(st_http_header(held, "X-Name"), "value");
+        cr_assert_str_eq(st_http_header(held, "empty"), "");
+        st_http_reply(held, 200, "text/plain", ST_STR("<held>"));
+        held = NULL;
+        await(client, "<held>");
+        await(client, "<two>");
+        await(client, "<three>");
+    }
+}
+
+Test(http, a_client_that_leaves_is_noticed_without_a_write) {
+    start();
+    int client = hold();
+    say(client, "GET /next HTTP/1.1\r\n\r\n");
+    cr_expect(st_http_server_is_busy(server));
+    close(client);
+    while (held)
+        turn();
+    cr_expect_eq(left_count, 1);
+    cr_expect(!st_http_server_is_busy(server));
+}
+
+Test(http, a_head_or_body_that_stalls_gets_408) {
+    limits.read_timeout_ms = SOON_MS;
+    start();
+    int client = dial();
+    say(client, "GET / HTTP/1.1\r\nHo");
+    await_refusal(client, "HTTP/1.1 408", "request_timeout");
+    client = dial();
+    post(client, 10, 5);
+    await_refusal(client, "HTTP/1.1 408", "request_timeout");
+}
+
+Test(http, an_idle_connection_is_closed_but_one_that_awaits_its_reply_is_not) {
+    limits.read_timeout_ms = limits.idle_timeout_ms = 500;
+    start();
+    int waiting = hold();
+    await_close(dial());
+    cr_expect_eq(received.length, 0);
+    cr_assert_not_null(held);
+    st_http_reply(held, 200, "text/plain", ST_STR("late"));
+    await(waiting, "late");
+}
+
+Test(http, a_silent_stream_gets_its_filler) {
+    limits.filler_ms = SOON_MS;
+    start();
+    int client = hold();
+    st_http_stream_begin(held, "text/event-stream", ":\n\n");
+    await(client, "\r\n\r\n3\r\n:\n\n\r\n");
+}
+
+Test(http, a_slow_reader_holds_the_stream_back_until_it_catches_up) {
+    start();
+    int client = hold();
+    size_t written = fill_socket();
+    cr_expect_eq(writable_count, 0);
+    while (writable_count == 0 || received.length < written)
+        cr_assert(receive(client));
+    cr_expect(st_http_has_room(held));
+}
+
+Test(http, a_reader_that_never_reads_is_dropped) {
+    limits.write_timeout_ms = SOON_MS;
+    start();
+    hold();
+    fill_socket();
+    while (held)
+        turn();
+    cr_expect_eq(left_count, 1);
+}
+
+Test(http, bodies_share_one_budget_which_never_locks_out_a_small_one) {
+    limits.buffered_bytes = 50000;
+    start();
+    int first = dial(), second = dial(), small = dial();
+    post(first, 50000, 49999);
+    post(small, 100, 100);
+    await(small, "xx>");
+    post(second, 30000, 30000);
+    await_refusal(second, "HTTP/1.1 503", "buffers_full");
+    say(first, "!");
+    await(first, "x!>");
+    post(small, 50000, 50000);
+    await(small, "HTTP/1.1 200");
+}
+
+Test(http, too_much_pipelined_input_ends_the_connection_after_the_reply) {
+    start();
+    int client = hold();
+    post(client, 16 << 20, 16 << 20);
+    st_http_reply(held, 200, "text/plain", ST_STR("first"));
+    await(client, "first");
+    await_close(client);
+}
+
+Test(http, a_connection_past_the_limit_is_told_so) {
+    limits.connections = 1;
+    start();
+    int first = dial();
+    await_refusal(dial(), "HTTP/1.1 503", "too_many_connections");
+    post(first, 1, 1);
+    await(first, "<x>");
+}
+
+Test(http, an_old_client_gets_a_stream_without_chunks) {
+    start();
+    int client = dial();
+    say(client, "GET http://localhost/hold HTTP/1.0\r\nConnection: keep-alive\r\n\r\n");
+    while (!held)
+        turn();
+    st_http_stream_begin(held, "text/plain", NULL);
+    st_http_stream_write(held, ST_STR("plain"));
+    st_http_stream_end(held);
+    await(client, "Connection: close");
+    await(client, "\r\n\r\n");
+    await_close(client);
+    cr_expect_str_eq(received.data, "plain");
+}
