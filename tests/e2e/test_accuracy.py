@@ -1,0 +1,118 @@
+"""The server's greedy tokens and log-probabilities beside transformers' in fp32, over HTTP.
+
+Our mean error may be twice what transformers itself makes in the same 16-bit type. A token may
+differ only where the reference's top two are closer than twice its worst error.
+
+ST_TEST_DEVICE=cuda runs all of this on the first GPU, on both CUDA tiers.
+"""
+
+import json
+import math
+import os
+
+import pytest
+
+import cases
+from harness import Server, in_parallel
+from probe import probe
+from tiers import DEVICE_TIERS, server_config
+from tiny_model import make_tiny_model
+
+DEVICE = os.environ.get("ST_TEST_DEVICE", "cpu")
+LAYOUTS = {"both": ["both"], "pair": ["prefill", "decode"]}
+# transformers' own errors on the stories models, as published with their expected values.
+STORIES = {
+    "stories-h64": {"mean": 0.0015, "worst": 0.017},
+    "stories-h128": {"mean": 0.011, "worst": 0.074},
+}
+
+each_setup = pytest.mark.parametrize(
+    ("tier", "layout"), [(tier, layout) for tier in DEVICE_TIERS[DEVICE] for layout in LAYOUTS]
+)
+
+
+def follow(server, case, worst):
+    """Returns our error on each expected token. After a near tie that we settle the other way, it
+    goes on from the reference's choice, so that no token is left unchecked."""
+    expected, errors = case["token_ids"], []
+    while (done := len(errors)) < len(expected):
+        as_text = done == 0 and "prompt" in case
+        prompt = case["prompt"] if as_text else case["prompt_ids"] + expected[:done]
+        reply = server.generate(
+            prompt, max_tokens=len(expected) - done, temperature=0, ignore_eos=True, logprobs=20
+        )
+        assert reply["usage"]["prompt_tokens"] == len(case["prompt_ids"]) + done
+        assert len(reply["token_ids"]) == len(expected) - done
+        if as_text and "text" in case and reply["token_ids"] == expected:
+            assert reply["text"] == case["text"]
+        for index, token in enumerate(reply["token_ids"]):
+            at = done + index
+            if token == expected[at]:
+                errors.append(abs(reply["logprobs"][index] - case["logprobs"][at]))
+                continue
+            assert case["margins"][at] < 2 * worst, f"token {at} is {token}, not {expected[at]}"
+            top = {entry["token_id"]: entry["logprob"] for entry in reply["top_logprobs"][index]}
+            errors.append(abs(top[expected[at]] - case["logprobs"][at]))
+            break
+    return errors
+
+
+def assert_accurate(model, expected, theirs, tier, layout, **config):
+    with Server(model, server_config(tier, LAYOUTS[layout], blocks=96) | config) as server:
+        results = in_parallel(lambda case: follow(server, case, theirs["worst"]), expected)
+        status = server.wait_idle()
+    errors = [error for result in results for error in result]
+    ours = sum(errors) / len(errors)
+    print(f"mean error {ours:.5f}; transformers' own {theirs['mean']:.5f}")
+    assert ours <= 2 * theirs["mean"]
+    assert [worker["backend"] for worker in status["workers"]] == [tier] * len(LAYOUTS[layout])
+    if layout == "pair":
+        assert status["migration"]["transport"] == ("socket" if tier == "cpu" else "nccl")
+        assert status["migration"]["blocks"] >= len(expected)
+
+
+@each_setup
+@pytest.mark.parametrize("name", cases.TINY_MODELS)
+def test_tiny_models_agree_with_transformers(tmp_path, name, tier, layout):
+    errors, *expected = cases.read_expected(name)
+    for case, prompt in zip(expected, cases.tiny_prompts(), strict=True):
+        case["prompt_ids"] = prompt
+    dtype = "fp16" if cases.TINY_MODELS[name].get("dtype", "float16") == "float16" else "bf16"
+    assert_accurate(cases.make_case(tmp_path, name), expected, errors[dtype], tier, layout)
+
+
+@each_setup
+@pytest.mark.parametrize("name", STORIES)
+def test_stories_models_agree_with_transformers(test_data, name, tier, layout):
+    model = test_data / "models" / name
+    expected = [json.loads(line) for line in (model / "expected.jsonl").read_text().splitlines()]
+    assert_accurate(model, expected, STORIES[name], tier, layout)
+
+
+@each_setup
+def test_the_default_model_agrees_with_transformers(default_model, tier, layout):
+    errors, *expected = cases.read_expected("default-model")
+    dtype = "bf16" if layout == "pair" else "fp16"  # its own type, and the stricter test
+    assert_accurate(default_model, expected, errors[dtype], tier, layout, dtype=dtype)
+
+
+@pytest.mark.parametrize("tier", DEVICE_TIERS[DEVICE])
+def test_dummy_weights_keep_a_usual_size_through_32_layers_in_fp16(tmp_path, tier):
+    model = make_tiny_model(tmp_path, num_hidden_layers=32, mlp_bias=True)
+    (model / "model.safetensors").unlink()
+    config = server_config(tier, ["both"], blocks=8) | {"dummy_weights": True}
+    with Server(model, config) as server:
+        reply = server.generate("one two three", max_tokens=32, seed=0, ignore_eos=True, logprobs=1)
+    # Zeros would give a flat distribution, and an overflow a spike or no answer.
+    assert all(math.log(4 / 320) < top[0]["logprob"] < -0.001 for top in reply["top_logprobs"])
+    assert len(set(reply["token_ids"])) > 8
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it does not depend on the device")
+@pytest.mark.parametrize("name", cases.ROPE_CONFIGS)
+def test_each_way_to_write_rope_gives_the_frequencies_of_transformers(tmp_path, name):
+    (expected,) = [line for line in cases.read_expected("rope") if line["name"] == name]
+    (ours,) = probe("config", make_tiny_model(tmp_path, **cases.ROPE_CONFIGS[name]))
+    assert ours["weight_bytes"] == expected["weight_bytes"]
+    for key in ["rope_frequencies", "rope_magnitude"]:
+        assert ours[key] == pytest.approx(expected[key], rel=5e-7, abs=0)  # 4 units of fp32

@@ -1,0 +1,256 @@
+"""Downloads into the Hugging Face cache, from a mock of the hub."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness import Server, in_parallel, run_stserve, wait_until, workers
+from mock_hub import NAME, MockHub
+from probe import Refused, probe
+from tiny_model import make_tiny_model
+
+WEIGHTS = "model.safetensors"
+SMALL_FILES = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    mock = MockHub(tiny_model)
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:
+        monkeypatch.delenv(name)
+    settings = {"HF_ENDPOINT": mock.url, "HF_HOME": tmp_path / "home", "no_proxy": "127.0.0.1"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return tmp_path / "home" / "hub" / "models--owner--tiny"
+
+
+def resolve(name=NAME, weights=True, **env):
+    return Path(probe("resolve" if weights else "resolve-light", name, env=env)[0])
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def starts(hub):
+    return [start for name, start in hub.downloads if name == WEIGHTS]
+
+
+def use_shards(hub, tmp_path):
+    hub.files = contents(make_tiny_model(tmp_path / "sharded", shards=3))
+
+
+def leave_partial(hub, repository, content):
+    (repository / "blobs").mkdir(parents=True)
+    (repository / "blobs" / f"{hub.blob(WEIGHTS)}.incomplete").write_bytes(content)
+
+
+def official_client(**env):
+    pytest.importorskip("huggingface_hub")
+    script = f"import huggingface_hub as hub; print(hub.snapshot_download({NAME!r}))"
+    env = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", **env}
+    return Path(subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip())
+
+
+def test_a_hub_name_is_downloaded_and_served_with_progress(hub, tmp_path):
+    hub.files = contents(make_tiny_model(tmp_path / "wide", vocab_size=4096))
+    with Server(NAME, {"workers": workers("both")}) as server:
+        assert len(server.generate("one", max_tokens=3, ignore_eos=True)["token_ids"]) == 3
+        assert f"{WEIGHTS} [{'#' * 24}] 100%" in server.log()
+
+
+def test_a_signal_ends_a_stalled_download(hub):
+    hub.stall = threading.Event()
+    with Server(
+        NAME, {"workers": workers("both")}, wait=False, env={"HF_HUB_DOWNLOAD_TIMEOUT": "999"}
+    ):
+        wait_until(lambda: ("storage", None) in hub.requests)
+    hub.stall.set()
+
+
+def test_only_the_files_needed_are_fetched_and_only_once(hub, tmp_path):
+    use_shards(hub, tmp_path)
+    needed = dict(hub.files)
+    hub.files |= {
+        "README.md": b"",
+        "original/x.safetensors": b"1",
+        "consolidated.safetensors": b"2",
+    }
+    assert set(contents(resolve(weights=False))) == SMALL_FILES
+    assert contents(resolve()) == contents(resolve()) == needed
+    assert sorted(hub.downloads) == sorted((name, 0) for name in needed)
+
+
+def test_the_official_client_uses_our_cache(hub):
+    ours = resolve()
+    hub.downloads.clear()
+    assert official_client(HF_HUB_OFFLINE="1") == official_client() == ours
+    assert not hub.downloads
+
+
+def test_we_use_the_official_clients_cache(hub):
+    theirs = official_client()
+    hub.downloads.clear()
+    assert resolve(HF_HUB_OFFLINE="1") == resolve() == theirs
+    hub.commit = "2" * 40
+    assert contents(resolve()) == hub.files  # a new commit, from their blobs
+    assert not hub.downloads
+
+
+def test_a_new_commit_fetches_only_what_changed(hub):
+    old = resolve()
+    hub.downloads.clear()
+    hub.commit, hub.files["tokenizer_config.json"] = "2" * 40, b"{}"
+    new = resolve()
+    assert new != old and contents(new) == hub.files
+    assert hub.downloads == [("tokenizer_config.json", 0)]
+    assert resolve(HF_HUB_OFFLINE="1") == new
+
+
+def test_the_cache_is_where_the_environment_says(hub, tmp_path):
+    unset = {"HF_HOME": "", "XDG_CACHE_HOME": "", "HOME": str(tmp_path)}
+    for env, root in [
+        ({"HF_HUB_CACHE": str(tmp_path / "a b")}, "a b"),
+        ({**unset, "HF_HOME": "~/c"}, "c/hub"),
+        ({**unset, "XDG_CACHE_HOME": str(tmp_path / "d")}, "d/huggingface/hub"),
+        (unset, ".cache/huggingface/hub"),
+    ]:
+        assert resolve(**env) == tmp_path / root / "models--owner--tiny/snapshots" / hub.commit
+
+
+def test_a_cache_that_cannot_be_written_is_explained(hub, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Refused, match=r"cannot write .*; set HF_HOME"):
+        resolve(HF_HOME=str(tmp_path / "file"))
+
+
+def test_offline_sends_nothing_and_needs_a_whole_copy(hub, tmp_path):
+    use_shards(hub, tmp_path)
+    folder = resolve()
+    hub.requests.clear()
+    assert resolve(HF_HUB_OFFLINE="TRUE") == folder
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    assert resolve(weights=False, HF_HUB_OFFLINE="1") == folder
+    with pytest.raises(Refused, match="no whole copy, and HF_HUB_OFFLINE is set"):
+        resolve(HF_HUB_OFFLINE="1")
+    assert not hub.requests
+
+
+def test_the_cache_stands_in_when_the_hub_or_an_update_fails(hub):
+    hub.status = 503
+    with pytest.raises(Refused, match="status 503; check the network"):
+        resolve()
+    hub.status = None
+    folder = resolve()
+    hub.status = 503
+    assert resolve() == folder
+    hub.status, hub.commit = None, "2" * 40
+    hub.files[WEIGHTS], hub.served[WEIGHTS] = b"new", b"bad"
+    assert resolve() == folder
+
+
+def test_a_broken_connection_is_resumed(hub):
+    hub.cuts = [1000, 0, 5000]
+    assert contents(resolve()) == hub.files
+    assert starts(hub) == [0, 1000, 1000, 6000]
+
+
+@pytest.mark.parametrize(
+    ("ranges", "damage", "expected"),
+    [(True, b"", [999]), (False, b"", [0]), (True, b"x", [1000, 0])],
+)
+def test_an_earlier_run_is_resumed_if_it_can_be(hub, repository, ranges, damage, expected):
+    leave_partial(hub, repository, damage + hub.files[WEIGHTS][:999])
+    hub.ranges = ranges
+    assert contents(resolve()) == hub.files
+    assert starts(hub) == expected
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "tokenizer.json"])
+@pytest.mark.parametrize("tail", [b"", b"?", b"??"], ids=["short", "changed", "long"])
+def test_wrong_bytes_never_enter_the_cache(hub, repository, name, tail):
+    hub.served[name] = hub.files[name][:-1] + tail
+    with pytest.raises(Refused, match=f"{name}: .*(size or hash|more or other bytes)"):
+        resolve()
+    assert not (repository / "blobs" / hub.blob(name)).exists()
+    hub.served.clear()
+    assert contents(resolve()) == hub.files
+
+
+def test_downloads_at_once_fetch_each_file_once(hub):
+    assert all(contents(folder) == hub.files for folder in in_parallel(resolve, [NAME] * 4))
+    assert len(hub.downloads) == len(hub.files)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_the_token_goes_to_the_hub_and_no_other_host(hub, tmp_path, saved):
+    hub.token = "hf_test"
+    with pytest.raises(Refused, match=f"gated; accept its terms at {hub.url}/{NAME}.*HF_TOKEN"):
+        resolve()
+    hub.requests.clear()
+    if saved:
+        (tmp_path / "home" / "token").write_text("hf_test\n")
+    assert contents(resolve(HF_TOKEN="" if saved else "hf_test")) == hub.files
+    assert set(hub.requests) == {("hub", "Bearer hf_test"), ("storage", None)}
+
+
+def test_a_token_cannot_add_a_header(hub):
+    with pytest.raises(Refused, match="HF_TOKEN holds more than an access token"):
+        resolve(HF_TOKEN="a\r\nX-Other: b")
+    assert not hub.requests
+
+
+def test_a_redirect_cannot_read_a_local_file(hub, tiny_model):
+    hub.storage_url = tiny_model.as_uri()
+    with pytest.raises(Refused, match="not https"):
+        resolve()
+
+
+@pytest.mark.parametrize("through", ["shard", "hash", "commit"])
+def test_nothing_remote_names_a_path_outside_the_cache(hub, tmp_path, through):
+    escape = "../../../../escaped"
+    if through == "shard":
+        hub.files[escape] = hub.files.pop(WEIGHTS)
+        hub.files[f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": {"a": escape}}).encode()
+    elif through == "hash":
+        hub.listed["config.json"] = {"oid": escape.ljust(40, "d")}
+    else:
+        hub.commit = escape.ljust(40, "d")
+    with pytest.raises(Refused, match=r"not a file beside the index|no valid (hash|commit)"):
+        resolve()
+    assert not list(tmp_path.rglob("escaped*"))
+
+
+@pytest.mark.parametrize("name", ["a/../b", "a/b/c", "a--b/c", "a/b?x", "./none", "a/", "a b"])
+def test_what_cannot_be_a_hub_name_is_a_missing_folder(hub, name):
+    with pytest.raises(Refused, match="no such folder; give the model's folder"):
+        resolve(name)
+    assert not hub.requests
+
+
+def test_an_unknown_name_ends_the_server_with_advice(hub):
+    result = run_stserve("--model", "owner/other", "--port", "0", "--device", "cpu")
+    assert result.returncode == 1
+    assert "owner/other: no such folder" in result.stderr and "check the spelling" in result.stderr
+
+
+def test_weights_that_could_not_be_used_are_not_fetched(hub):
+    hub.files["pytorch_model.bin"] = hub.files.pop(WEIGHTS)
+    with pytest.raises(Refused, match=f"has no {WEIGHTS}"):
+        resolve()
+    hub.commit, hub.files[WEIGHTS] = "2" * 40, b"weights"
+    hub.files["config.json"] = b'{"model_type": "mixtral"}'
+    with pytest.raises(Refused, match='"mixtral" is not supported'):
+        resolve()
+    assert {name for name, _ in hub.downloads} == SMALL_FILES

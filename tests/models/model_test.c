@@ -1,0 +1,135 @@
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "models/model.h"
+#include "tests/models/scratch.h"
+
+TestSuite(model, .init = scratch_open, .fini = scratch_close);
+
+static st_model read_with(const char *members) {
+    st_model model;
+    st_error error;
+    scratch_write_config(members);
+    cr_assert(st_model_read(&model, scratch_folder(), &error), "%s", error.message);
+    return model;
+}
+
+Test(model, what_is_left_out_takes_the_defaults_of_transformers) {
+    st_model model = read_with(",'head_dim':null,'num_key_value_heads':null,'rope_scaling':null");
+    cr_assert(model.kv_heads == 2 && model.head_dim == 4 && model.max_positions == 2048);
+    cr_assert(model.norm_epsilon == 1e-6F && model.rope_magnitude == 1);
+    cr_assert_float_eq(model.rope_frequencies[1], 0.01, 1e-9);
+    cr_assert(!model.tied_embeddings && !model.qkv_bias && !model.output_bias && !model.mlp_bias);
+}
+
+Test(model, head_dim_need_not_be_hidden_size_over_heads) {
+    st_model model = read_with(",'head_dim':64,'num_key_value_heads':1");
+    cr_assert_eq(model.head_dim, 64);
+    cr_assert_eq(st_model_kv_bytes_per_token(&model), 256);
+}
+
+Test(model, the_type_is_read_under_either_name) {
+    cr_assert_eq(read_with(",'torch_dtype':'float16'").dtype, ST_DTYPE_FP16);
+    cr_assert_eq(read_with(",'dtype':'float16'").dtype, ST_DTYPE_FP16);
+    cr_assert_eq(read_with(",'dtype':'bfloat16','torch_dtype':'float16'").dtype, ST_DTYPE_BF16);
+    cr_assert_eq(read_with(",'dtype':'float32'").dtype, ST_DTYPE_BF16);
+}
+
+Test(model, a_window_that_is_switched_off_or_never_reached_is_accepted) {
+    read_with(",'sliding_window':16,'use_sliding_window':false");
+    read_with(",'sliding_window':2048");
+}
+
+Test(model, the_bare_model_and_the_old_spelling_are_accepted) {
+    read_with(",'architectures':['LlamaModel']");
+    read_with(",'architectures':['LLaMAForCausalLM']");
+}
+
+Test(model, yarn_extends_the_context) {
+    cr_assert_eq(read_with(",'rope_scaling':{'type':'yarn','factor':4}").max_positions, 8192);
+}
+
+Test(model, end_tokens_are_those_of_both_files) {
+    scratch_write_json("generation_config.json", "{'eos_token_id':[7,2,-1,10]}");
+    st_model model = read_with(",'eos_token_id':2");
+    cr_assert(model.eos_count == 2 && model.eos_tokens[0] == 2 && model.eos_tokens[1] == 7);
+}
+
+Test(model, what_would_run_differently_is_refused_by_name) {
+    static const char *const CASES[][2] = {
+        {",'model_type':'mixtral'", "model_type \"mixtral\" is not supported; supported: llama"},
+        {",'model_type':null", "model_type is missing"},
+        {",'architectures':['LlamaForSequenceClassification']", "supported: LlamaForCausalLM"},
+        {",'quantization_config':{'quant_method':'awq'}", "quantised weights (awq)"},
+        {",'hidden_act':'gelu'", "hidden_act \"gelu\" is not supported; supported: silu"},
+        {",'dtype':'float8_e4m3fn'", "\"float8_e4m3fn\" is not supported"},
+        {",'rope_scaling':{'type':'dynamic'}",
+         "\"dynamic\" is not supported; supported: default, "},
+        {",'rope_parameters':{'rope_type':'longrope'}", "rope_parameters: the RoPE type"},
+        {",'rope_parameters':{'full_attention':{}}", "differs by layer (full_attention)"},
+        {",'rope_scaling':{'type':'linear'}", "rope_scaling: factor is missing"},
+        {",'rope_scaling':{'type':'linear','factor':0}", "factor is 0, but must be above 0"},
+        {",'rope_theta':1e-300", "not finite"},
+        {",'partial_rotary_factor':0.5", "partial_rotary_factor is 0.5"},
+        {",'sliding_window':16", "sliding_window is 16"},
+        {",'is_causal':false", "is_causal"},
+        {",'head_dim':5", "needs an even one"},
+        {",'head_dim':512", "head_dim is 512, but must be a whole number from 1 to 256"},
+        {",'num_attention_heads':0", "num_attention_heads is 0"},
+        {",'num_key_value_heads':3", "not a multiple of the 3 KV heads"},
+        {",'hidden_size':4294967304", "hidden_size is 4294967304"},
+        {",'vocab_size':1.5", "vocab_size is 1.5"},
+        {",'mlp_bias':'no'", "mlp_bias is a string, but must be a boolean"},
+        {",'eos_token_id':'</s>'", "eos_token_id must be a token id"},
+        {",", "line 1"},
+    };
+    for (size_t i = 0; i < ST_COUNT(CASES); i++) {
+        st_model model;
+        st_error error;
+        scratch_write_config(CASES[i][0]);
+        cr_assert_not(st_model_read(&model, scratch_folder(), &error), "%s", CASES[i][0]);
+        assert_mentions(error, "/config.json: ");
+        assert_mentions(error, CASES[i][1]);
+    }
+}
+
+Test(model, a_folder_without_a_config_is_explained) {
+    st_model model;
+    st_error error;
+    cr_assert_not(st_model_read(&model, scratch_folder(), &error));
+    assert_mentions(error, "has no config.json; name a model");
+}
+
+Test(model, published_configs_are_understood_or_refused_by_name) {
+    static const struct {
+        const char *name;
+        uint64_t parameters; /* as the makers publish it */
+        const char *refusal;
+    } CASES[] = {
+        {"Llama-2-7B", 6738415616, NULL},
+        {"Llama-3-8B", 8030261248, NULL},
+        {"Llama-3.1-70B-Instruct", 70553706496, NULL},
+        {"Llama-3.2-1B-Instruct", 1235814400, NULL},
+        {"Mistral-7B-v0.1", 0, "\"mistral\" is not supported"},
+        {"Mixtral-8x7B-v0.1", 0, "\"mixtral\" is not supported"},
+        {"OPT-125m", 0, "\"opt\" is not supported"},
+        {"Qwen2.5-7B", 0, "\"qwen2\" is not supported"},
+        {"Qwen3-8B", 0, "\"qwen3\" is not supported"},
+        {"Qwen3-30B-A3B", 0, "\"qwen3_moe\" is not supported"},
+    };
+    const char *data = getenv("ST_TEST_DATA");
+    if (!data || !*data)
+        cr_skip_test("ST_TEST_DATA is not set");
+    for (size_t i = 0; i < ST_COUNT(CASES); i++) {
+        char *folder = st_format("%s/model-configs/%s", data, CASES[i].name);
+        st_model model;
+        st_error error = {""};
+        bool ok = st_model_read(&model, folder, &error);
+        cr_assert_eq(ok, !CASES[i].refusal, "%s: %s", folder, error.message);
+        if (CASES[i].refusal)
+            assert_mentions(error, CASES[i].refusal);
+        else
+            cr_assert_eq(st_model_weight_bytes(&model), 2 * CASES[i].parameters, "%s", folder);
+        free(folder);
+    }
+}

@@ -1,0 +1,31 @@
+"""Runs probe.c's program."""
+
+import json
+import os
+import subprocess
+
+from harness import BUILD, FAULT_REPORT, TIMEOUT_S
+
+PROBE = BUILD / "tests" / "probe"
+
+
+class Refused(Exception):
+    """The program's own message for a bad input."""
+
+
+def probe(command, target, inputs=(), env=None):
+    """Returns each line of the answer. `inputs` is JSON values, or text to send as it is."""
+    text = inputs if isinstance(inputs, str) else "".join(json.dumps(i) + "\n" for i in inputs)
+    result = subprocess.run(
+        [PROBE, command, target],
+        input=text.encode(),
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        timeout=TIMEOUT_S,
+        check=False,
+    )
+    log = result.stderr.decode(errors="replace")
+    assert result.returncode in (0, 1) and not FAULT_REPORT.search(log), log
+    if result.returncode:
+        raise Refused(log)
+    return [json.loads(line) for line in result.stdout.splitlines()]
