@@ -50,9 +50,9 @@ def window_step_s(results: Sequence[Result], prompt_tokens: int) -> float | None
 
 def tpot_ms(target: Target, batch: int, sampling: dict[str, float] | None = None) -> float:
     # Early sequences decode while later ones are prefilled, so a larger batch needs shorter prompts
-    # for the last to have begun before the window does.
+    # for the last to have begun before the window does. Very short ones are the slower last resort.
     usual = CONTEXT - WINDOW_STEPS // 2 - 16 - batch * 3 // 2
-    for prompt_tokens in (usual, usual // 3):
+    for prompt_tokens in (usual, 16):
         requests = [
             Request(target.prompt(prompt_tokens), 2 * CONTEXT, sampling=sampling or {})
             for _ in range(batch)
