@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "engine/pool_size.h"
-#include "engine/system.h"
+#include "kernels/cpu/host.h"
 
 typedef struct {
     uint32_t rows, sequences, tile_rows;
@@ -41,8 +41,8 @@ static st_device *open_device(const st_config *config, const st_model *model, in
                                               .portable = config->cuda.portable},
                             error);
     /* Each pool may use every core, since a lone request keeps only one of the two busy. */
-    uint32_t threads =
-        config->cpu.threads ? config->cpu.threads : st_system_cores() / others.in_pool_on_device;
+    uint32_t threads = config->cpu.threads ? config->cpu.threads
+                                           : st_cpu_host_processors() / others.in_pool_on_device;
     return st_cpu_open((st_cpu_options){.dtype = dtype, .threads = ST_MAX(threads, 1)}, error);
 }
 

@@ -1,8 +1,6 @@
 #include "engine/system.h"
 
 #include <errno.h>
-#include <sched.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -10,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "base/memory.h"
 
 /* An abstract name follows a NUL. */
 enum { NAME_OFFSET = offsetof(struct sockaddr_un, sun_path) + 1 };
@@ -35,29 +32,6 @@ int st_system_wake_fd(void) {
         _exit(1);
     }
     return fd;
-}
-
-/* cpu.max holds a quota and a period, or "max" for no quota. */
-static uint32_t quota_cores(void) {
-    st_buf text = {0};
-    st_error ignored;
-    uint64_t quota = 0, period = 0;
-    if (st_buf_read_file(&text, "/sys/fs/cgroup/cpu.max", 64, &ignored) && text.length > 0) {
-        char *rest = NULL;
-        quota = strtoull(text.data, &rest, 10);
-        period = strtoull(rest, NULL, 10);
-    }
-    st_buf_free(&text);
-    return quota > 0 && period > 0 ? (uint32_t)ST_CEIL_DIV(quota, period) : UINT32_MAX;
-}
-
-uint32_t st_system_cores(void) {
-    cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                     ? CPU_COUNT(&allowed)
-                     : sysconf(_SC_NPROCESSORS_ONLN);
-    uint32_t quota = quota_cores();
-    return ST_MIN((uint32_t)ST_MAX(cores, 1), quota);
 }
 
 static bool should_retry(void) {

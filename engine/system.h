@@ -10,9 +10,6 @@ pthread_t st_system_start_thread(const char *name, void *(*run)(void *), void *c
 /* An eventfd that does not block. */
 int st_system_wake_fd(void);
 
-/* The cores that this process may use, counting its affinity and its cgroup's quota. */
-uint32_t st_system_cores(void);
-
 /* Sends as much as the socket takes without waiting. What a broken one cannot take is dropped. */
 void st_system_flush(int socket, st_buf *unsent);
 
