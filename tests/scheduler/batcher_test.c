@@ -1,0 +1,174 @@
+#include <criterion/criterion.h>
+
+#include "scheduler/batcher.h"
+#include "tests/scheduler/step_times.h"
+
+static st_ledger *ledger;
+static st_cost_model *costs;
+static st_batcher *batcher;
+static st_run runs[400];
+static size_t run_count;
+
+static void open_worker(uint32_t blocks, double ttft_s, double tpot_s) {
+    ledger = st_ledger_create(blocks, 64, 1024);
+    costs = warm_cost_model();
+    batcher =
+        st_batcher_create(ledger, costs, (st_batcher_options){8192, 1024, 128, ttft_s, tpot_s});
+}
+
+static void retire(void) {
+    const st_plan *plan = st_batcher_oldest(batcher);
+    for (uint32_t i = 0; i < plan->count; i++)
+        if (plan->entries[i].draws && st_batcher_wants_token(plan->entries[i].run))
+            st_batcher_accept(batcher, plan->entries[i].run, false);
+    st_batcher_retire(batcher, true_step_s(plan->work));
+}
+
+static void close_worker(void) {
+    for (size_t i = 0; i < run_count; i++)
+        st_ledger_cancel(ledger, &runs[i]);
+    while (st_batcher_oldest(batcher))
+        retire();
+    while (st_ledger_collect(ledger))
+        run_count--;
+    cr_expect_eq(run_count, 0);
+    st_batcher_free(batcher);
+    st_cost_model_free(costs);
+    st_ledger_free(ledger);
+}
+
+TestSuite(batcher, .fini = close_worker);
+
+static st_run *add(uint32_t prompt, uint32_t outputs) {
+    st_run *run = &runs[run_count++];
+    *run = (st_run){.prompt_length = prompt, .length = prompt, .limit = prompt + outputs};
+    st_ledger_add(ledger, run);
+    return run;
+}
+
+static st_step_work step(void) {
+    const st_plan *plan = st_batcher_plan(batcher);
+    cr_assert(plan);
+    retire();
+    return plan->work;
+}
+
+static void start_decoding(uint32_t count, uint32_t context) {
+    for (uint32_t i = 0; i < count; i++)
+        add(context, 4000);
+    while (runs[count - 1].length == context)
+        step();
+}
+
+Test(batcher, the_second_step_is_planned_before_the_first_token_is_known) {
+    open_worker(100, INFINITY, INFINITY);
+    st_run *run = add(100, 3);
+    const st_plan *first = st_batcher_plan(batcher), *second = st_batcher_plan(batcher);
+    cr_assert(first && second);
+    cr_expect(first->entries[0].rows == 100 && first->entries[0].first_draw);
+    cr_expect(second->entries[0].cached == 100 && second->entries[0].rows == 1);
+    cr_expect(second->entries[0].draws && !second->entries[0].first_draw);
+    cr_expect_null(st_batcher_plan(batcher));
+    retire();
+    cr_expect(st_batcher_plan(batcher));
+    retire();
+    cr_expect_null(st_batcher_plan(batcher), "no step is spent past the limit");
+    retire();
+    cr_expect(run->state == ST_RUN_RELEASED && run->length == 103);
+}
+
+Test(batcher, a_stop_frees_nothing_until_the_extra_step_has_retired) {
+    open_worker(100, INFINITY, INFINITY);
+    st_run *run = add(64, 10);
+    cr_assert(st_batcher_plan(batcher) && st_batcher_plan(batcher));
+    st_batcher_accept(batcher, run, true);
+    st_batcher_retire(batcher, 0);
+    cr_expect_eq(st_block_pool_used(ledger->pool), 2);
+    retire();
+    cr_expect(st_block_pool_used(ledger->pool) == 0 && run->length == 65);
+}
+
+Test(batcher, a_long_prompt_is_cut_to_whole_tiles_that_keep_the_tpot_objective) {
+    open_worker(10000, 0.5, 0.025);
+    start_decoding(32, 1200);
+    st_run *prompt = add(16000, 1);
+    for (st_step_work work = step(); prompt->length == 16000; work = step()) {
+        cr_assert_eq(work.rows % 128, 0, "%u rows", work.rows);
+        cr_assert_eq(work.outputs, 32);
+        cr_assert(true_step_s(work) > 0.017 && true_step_s(work) < 0.0275, "%g", true_step_s(work));
+    }
+}
+
+Test(batcher, with_nothing_decoding_prefill_ignores_the_objectives) {
+    open_worker(10000, 0.001, 0.001);
+    add(10000, 1);
+    cr_expect_eq(step().rows, 8192);
+    cr_expect_eq(step().rows, 10000 - 8192);
+}
+
+Test(batcher, prompts_share_a_step_only_within_a_third_of_the_ttft_objective) {
+    open_worker(10000, 0.150, 0.025);
+    for (int i = 0; i < 10; i++)
+        add(1000, 1);
+    st_step_work work = step();
+    cr_expect(work.rows > 2000 && true_step_s(work) < 0.053, "%u rows", work.rows);
+    cr_expect_eq(work.rows % 256, 0);
+}
+
+Test(batcher, an_objective_that_cannot_be_met_does_not_stop_prefill) {
+    open_worker(10000, 1e-6, 1e-6);
+    start_decoding(120, 100);
+    st_run *prompt = add(1000, 1);
+    step();
+    cr_expect_eq(prompt->cached, 256 - 120);
+}
+
+Test(batcher, for_throughput_alone_steps_are_full) {
+    open_worker(10000, INFINITY, INFINITY);
+    for (int i = 0; i < 300; i++)
+        add(128, 128);
+    for (int i = 0; i < 4; i++)
+        cr_expect_eq(step().rows, 8192);
+}
+
+Test(batcher, short_of_a_block_only_the_youngest_is_preempted_and_it_goes_first) {
+    open_worker(6, INFINITY, INFINITY);
+    st_run *oldest = add(60, 100), *middle = add(50, 100), *youngest = add(40, 100);
+    st_run *later = add(1, 100);
+    cr_assert(st_batcher_plan(batcher));
+    st_ledger_cancel(ledger, later);
+    later = add(300, 1);
+    while (oldest->length < 140) {
+        while (st_batcher_plan(batcher))
+            continue;
+        retire();
+    }
+    cr_expect_eq(ledger->preemptions, 1);
+    cr_expect_eq(middle->state, ST_RUN_RUNNING);
+    cr_expect(ledger->runs[ST_RUN_WAITING].first == youngest && youngest->next == later);
+    cr_expect_gt(youngest->length, 100, "it keeps its tokens");
+}
+
+Test(batcher, a_run_that_needs_the_whole_pool_is_served) {
+    open_worker(4, INFINITY, INFINITY);
+    cr_expect(st_ledger_can_ever_fit(ledger, 4 * 64 + 1));
+    cr_expect_not(st_ledger_can_ever_fit(ledger, 4 * 64 + 2));
+    st_run *run = add(4 * 64, 1);
+    step();
+    cr_expect_eq(run->state, ST_RUN_RELEASED);
+}
+
+Test(block_pool, a_shared_block_is_free_only_when_its_last_reference_goes) {
+    st_block_pool *pool = st_block_pool_create(3);
+    uint32_t blocks[3];
+    cr_assert(st_block_pool_take(pool, 2, blocks));
+    cr_expect_not(st_block_pool_take(pool, 2, blocks));
+    st_block_pool_retain(pool, blocks, 1);
+    st_block_pool_release(pool, blocks, 2);
+    cr_expect(st_block_pool_used(pool) == 1 && st_block_pool_available(pool) == 2);
+    cr_assert(st_block_pool_take(pool, 2, blocks + 1));
+    cr_expect(blocks[1] != blocks[0] && blocks[2] != blocks[0]);
+    st_block_pool_release(pool, blocks, 3);
+    cr_expect_eq(st_block_pool_available(pool), 3);
+    st_block_pool_free(pool);
+}
