@@ -1,0 +1,188 @@
+#include "tests/kernels/fixtures.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { SPARE_BLOCKS = 3, SPARE_ROWS = 3 };
+
+typedef struct {
+    uint32_t inputs, parts[3];
+} layer_shape;
+
+static layer_shape shape_of(const geometry *model, layer_kind kind) {
+    uint32_t queries = model->heads * model->head_dim, keys = model->kv_heads * model->head_dim;
+    const layer_shape shapes[] = {
+        [QKV] = {model->hidden, {queries, keys, keys}},
+        [ATTENTION_OUT] = {queries, {model->hidden}},
+        [GATE_UP] = {model->hidden, {model->intermediate, model->intermediate}},
+        [DOWN] = {model->intermediate, {model->hidden}},
+        [HEAD] = {model->hidden, {model->vocabulary}},
+    };
+    return shapes[kind];
+}
+
+uint64_t weights_count(const geometry *model, layer_kind kind) {
+    layer_shape shape = shape_of(model, kind);
+    return (uint64_t)shape.inputs * (shape.parts[0] + shape.parts[1] + shape.parts[2]);
+}
+
+static st_tensor make_tensor(rig *r, const geometry *model, uint32_t rows, uint32_t columns,
+                             float mean, float spread) {
+    if (model->source == DUMMY)
+        return (st_tensor){NULL, r->dtype, rows, columns, {rig_below(r, UINT32_MAX), mean, spread}};
+    st_dtype other = r->dtype == ST_DTYPE_BF16 ? ST_DTYPE_FP16 : ST_DTYPE_BF16;
+    const st_dtype types[] = {[NATIVE] = r->dtype, [OTHER_16_BITS] = other, [FP32] = ST_DTYPE_FP32};
+    return rig_tensor(r, types[model->source], rows, columns, mean, spread);
+}
+
+weights weights_create(rig *r, const geometry *model, layer_kind kind) {
+    layer_shape shape = shape_of(model, kind);
+    weights matrix = {.inputs = shape.inputs};
+    st_matrix_spec spec = {.norm_epsilon = 1e-5F, .embedding = kind == HEAD && model->tied};
+    for (uint32_t i = 0; i < 3 && shape.parts[i] > 0; i++, spec.part_count++) {
+        float spread = sqrtf(3 / (float)shape.inputs);
+        spec.parts[i] = make_tensor(r, model, shape.parts[i], shape.inputs, 0, spread);
+        if (model->biased)
+            spec.biases[i] = make_tensor(r, model, 1, shape.parts[i], 0, 0.5F);
+        matrix.outputs += shape.parts[i];
+    }
+    if (kind != ATTENTION_OUT && kind != DOWN)
+        spec.norm = make_tensor(r, model, 1, shape.inputs, 1, 0.5F);
+    for (uint32_t d = 0; d < r->count; d++) {
+        st_error error;
+        matrix.on[d] = r->devices[d]->kernels->matrix_create(r->devices[d], &spec, &error);
+        cr_assert_not_null(matrix.on[d], "%s", error.message);
+    }
+    for (uint32_t i = 0; i < spec.part_count; i++) {
+        tensor_free(&spec.parts[i]);
+        tensor_free(&spec.biases[i]);
+    }
+    tensor_free(&spec.norm);
+    return matrix;
+}
+
+void weights_free(const rig *r, weights *matrix) {
+    for (uint32_t d = 0; d < r->count; d++)
+        r->devices[d]->kernels->matrix_free(r->devices[d], matrix->on[d]);
+}
+
+static void deal_tokens_and_blocks(rig *r, const geometry *model, batch *work,
+                                   uint32_t first_block) {
+    int32_t *tokens = work->tokens = st_alloc(work->rows, sizeof *tokens);
+    uint32_t *table = work->tables = st_alloc(work->blocks, sizeof *table);
+    for (uint32_t i = 0; i < work->rows; i++)
+        tokens[i] = (int32_t)rig_below(r, model->vocabulary);
+    /* The first sequence always starts in the pool's last block. */
+    table[0] = first_block + work->blocks - 1;
+    for (uint32_t i = 1; i < work->blocks; i++) {
+        uint32_t other = 1 + rig_below(r, i);
+        table[i] = table[other];
+        table[other] = first_block + i - 1;
+    }
+    for (st_batch_sequence *q = work->sequences; q < work->sequences + work->count; q++) {
+        q->tokens = tokens;
+        q->blocks = table;
+        tokens += q->rows;
+        table += ST_CEIL_DIV(q->cached + q->rows, model->block_tokens);
+    }
+}
+
+batch batch_create(rig *r, const geometry *model, const sequence_group *groups,
+                   uint32_t first_block) {
+    batch work = {.blocks = SPARE_BLOCKS};
+    ST_VECTOR(st_batch_sequence) sequences = {0};
+    for (const sequence_group *group = groups; group->count > 0; group++) {
+        for (uint32_t i = 0; i < group->count; i++) {
+            uint32_t cached = group->cached + rig_below(r, group->spread + 1), rows = group->rows;
+            ST_PUSH(&sequences, (st_batch_sequence){cached, rows, 1, .slot = work.count});
+            work.count++;
+            work.rows += rows;
+            work.longest = ST_MAX(work.longest, cached + rows);
+            work.blocks += ST_CEIL_DIV(cached + rows, model->block_tokens);
+            work.scores += (uint64_t)rows * (2 * cached + rows + 1) / 2;
+        }
+    }
+    work.sequences = sequences.items;
+    deal_tokens_and_blocks(r, model, &work, first_block);
+    return work;
+}
+
+void batch_free(batch *work) {
+    free(work->sequences);
+    free(work->tokens);
+    free(work->tables);
+}
+
+steps steps_create(const rig *r, const geometry *model, const batch *work) {
+    float *frequencies = st_alloc(model->head_dim / 2, sizeof *frequencies);
+    for (uint32_t i = 0; i < model->head_dim / 2; i++)
+        frequencies[i] = powf(10000, -2 * (float)i / (float)model->head_dim);
+    steps step = {.spec = {.max_rows = work->rows + SPARE_ROWS,
+                           .max_sequences = work->count,
+                           .max_outputs = work->rows + SPARE_ROWS,
+                           .max_context = work->longest,
+                           .hidden = model->hidden,
+                           .intermediate = model->intermediate,
+                           .vocabulary = model->vocabulary,
+                           .heads = model->heads,
+                           .kv_heads = model->kv_heads,
+                           .head_dim = model->head_dim,
+                           .block_tokens = model->block_tokens,
+                           .rope_frequencies = frequencies,
+                           .rope_magnitude = model->biased ? 1.125F : 1}};
+    for (uint32_t d = 0; d < r->count; d++) {
+        st_error error;
+        step.on[d] = r->devices[d]->kernels->step_create(r->devices[d], &step.spec, &error);
+        if (!step.on[d])
+            cr_assert_fail("%s: %s", r->label, error.message);
+    }
+    steps_load(r, &step, work->sequences, work->count);
+    return step;
+}
+
+void steps_load(const rig *r, steps *step, const st_batch_sequence *sequences, uint32_t count) {
+    step->padded = (st_step_shape){0};
+    for (uint32_t d = 0; d < r->count; d++) {
+        st_step_shape shape = r->devices[d]->kernels->step_load(step->on[d], sequences, count);
+        step->padded.rows = ST_MAX(step->padded.rows, shape.rows);
+        step->padded.outputs = ST_MAX(step->padded.outputs, shape.outputs);
+    }
+}
+
+void steps_free(const rig *r, steps *step) {
+    for (uint32_t d = 0; d < r->count; d++)
+        r->devices[d]->kernels->step_free(step->on[d]);
+    free((void *)step->spec.rope_frequencies);
+}
+
+mirror rows_create(rig *r, const char *name, st_dtype dtype, const steps *step, size_t width,
+                   size_t rows, size_t padded) {
+    mirror array = mirror_create(r, name, dtype, step->spec.max_rows, width, 0);
+    array.written = rows * width;
+    array.padded = padded * width;
+    return array;
+}
+
+kv_pool pool_create(rig *r, const geometry *model, const batch *work, uint32_t first_block) {
+    kv_pool pool = {.layout = st_kv_cache_layout(first_block + work->blocks, model->block_tokens,
+                                                 POOL_LAYERS, model->kv_heads, model->head_dim)};
+    pool.skipped = first_block ? st_kv_key_offset(&pool.layout, first_block, POOL_LAYER, 0) : 0;
+    size_t elements = pool.layout.blocks * st_kv_block_bytes(&pool.layout) / sizeof(uint16_t);
+    pool.memory = mirror_create(r, "cache", r->dtype, (elements - pool.skipped) / model->head_dim,
+                                model->head_dim, pool.skipped * sizeof(uint16_t));
+    return pool;
+}
+
+st_kv_cache pool_on(const kv_pool *pool, uint32_t device) {
+    st_kv_cache cache = pool->layout;
+    cache.data = (uint16_t *)pool->memory.at[device] - pool->skipped;
+    return cache;
+}
+
+uint32_t pool_far_block(const rig *r, const geometry *model) {
+    for (uint32_t d = r->gpu ? 0 : 1; d < r->count; d++)
+        if (r->devices[d]->kernels->memory_info(r->devices[d]).free_bytes < 6ULL << 30)
+            cr_skip_test("needs 6 GiB of free memory");
+    uint64_t block = 2ULL * model->block_tokens * model->head_dim * model->kv_heads * POOL_LAYERS;
+    return (uint32_t)ST_CEIL_DIV(1ULL << 31, block);
+}

@@ -1,0 +1,317 @@
+#include "tests/kernels/reference.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+typedef struct {
+    size_t outputs, inputs;
+    double *weights, *biases, *gain;
+    double epsilon;
+} matrix;
+
+/* It reads the caller's sequences in place. */
+typedef struct {
+    st_dtype dtype;
+    st_step_spec spec;
+    const st_batch_sequence *sequences, *end;
+} step;
+
+static void close_device(st_device *device) {
+    free(device);
+}
+
+static void *allocate(st_device *device, size_t bytes, st_error *error) {
+    (void)device, (void)error;
+    return st_alloc(bytes, 1);
+}
+
+static void release(st_device *device, void *memory) {
+    (void)device;
+    free(memory);
+}
+
+static void copy(st_device *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    memcpy(to, from, bytes);
+}
+
+static bool finish(st_device *device, st_error *error) {
+    (void)device, (void)error;
+    return true;
+}
+
+static st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, st_error *error) {
+    (void)error;
+    matrix *m = st_alloc(1, sizeof *m);
+    m->inputs = spec->parts[0].columns;
+    for (uint32_t p = 0; p < spec->part_count; p++)
+        m->outputs += spec->parts[p].rows;
+    double *weight = m->weights = st_alloc(m->outputs * m->inputs, sizeof(double));
+    double *bias = m->biases = st_alloc(m->outputs, sizeof(double));
+    for (uint32_t p = 0; p < spec->part_count; p++) {
+        for (size_t i = 0; i < spec->parts[p].rows * m->inputs; i++) {
+            uint16_t stored;
+            st_dtype_store(device->dtype, &stored, 0, st_tensor_value(&spec->parts[p], i));
+            *weight++ = st_dtype_load(device->dtype, &stored, 0);
+        }
+        for (size_t i = 0; spec->biases[p].rows > 0 && i < spec->parts[p].rows; i++)
+            *bias++ = st_tensor_value(&spec->biases[p], i);
+    }
+    if (spec->norm.rows > 0) {
+        m->gain = st_alloc(m->inputs, sizeof(double));
+        for (size_t i = 0; i < m->inputs; i++)
+            m->gain[i] = st_tensor_value(&spec->norm, i);
+    }
+    m->epsilon = spec->norm_epsilon;
+    return (st_matrix *)m;
+}
+
+static void matrix_free(st_device *device, st_matrix *handle) {
+    (void)device;
+    matrix *m = (matrix *)handle;
+    free(m->weights);
+    free(m->biases);
+    free(m->gain);
+    free(m);
+}
+
+static st_step *step_create(st_device *device, const st_step_spec *spec, st_error *error) {
+    (void)error;
+    return st_copy(&(step){.dtype = device->dtype, .spec = *spec}, 1, sizeof(step));
+}
+
+static void step_free(st_step *handle) {
+    free(handle);
+}
+
+static st_step_shape step_load(st_step *handle, const st_batch_sequence *sequences,
+                               uint32_t count) {
+    step *s = (step *)handle;
+    s->sequences = sequences;
+    s->end = sequences + count;
+    st_step_shape shape = {0};
+    for (uint32_t i = 0; i < count; i++) {
+        shape.rows += sequences[i].rows;
+        shape.outputs += sequences[i].outputs;
+    }
+    return shape;
+}
+
+static void load(const step *s, double *to, const void *from, size_t first, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        to[i] = st_dtype_load(s->dtype, from, first + i);
+}
+
+static void store(const step *s, void *to, size_t first, const double *from, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        st_dtype_store(s->dtype, to, first + i, (float)from[i]);
+}
+
+/* These two loops are nearly all of the suite's time, and are not what it tests. */
+#define UNCHECKED static __attribute__((no_sanitize("address", "undefined")))
+
+UNCHECKED double dot(const double *a, const double *b, size_t count) {
+    double even = 0, odd = count % 2 ? a[count - 1] * b[count - 1] : 0;
+    for (size_t i = 0; i + 1 < count; i += 2) {
+        even += a[i] * b[i];
+        odd += a[i + 1] * b[i + 1];
+    }
+    return even + odd;
+}
+
+UNCHECKED void add_scaled(double *sums, double scale, const double *values, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        sums[i] += scale * values[i];
+}
+
+/* norm(in[row]) · Wᵀ + bias, to be freed. */
+static double *project(const step *s, const matrix *m, const void *in, size_t row) {
+    double *x = st_alloc(m->inputs, sizeof *x), *out = st_alloc(m->outputs, sizeof *out);
+    load(s, x, in, row * m->inputs, m->inputs);
+    double rms = sqrt(dot(x, x, m->inputs) / (double)m->inputs + m->epsilon);
+    for (size_t i = 0; m->gain && i < m->inputs; i++)
+        x[i] *= m->gain[i] / rms;
+    for (size_t i = 0; i < m->outputs; i++)
+        out[i] = dot(x, m->weights + i * m->inputs, m->inputs) + m->biases[i];
+    free(x);
+    return out;
+}
+
+static void embed(st_step *handle, void *x, const st_matrix *table, const st_sampler *sampler) {
+    (void)sampler;
+    const step *s = (step *)handle;
+    const matrix *m = (const matrix *)table;
+    size_t row = 0;
+    for (const st_batch_sequence *q = s->sequences; q < s->end; q++)
+        for (uint32_t i = 0; i < q->rows; i++)
+            store(s, x, row++ * m->inputs, m->weights + q->tokens[i] * m->inputs, m->inputs);
+}
+
+static size_t key_index(const st_kv_cache *cache, const st_batch_sequence *q, size_t layer,
+                        size_t head, size_t position) {
+    return q->blocks[position / cache->block_tokens] * cache->block_stride +
+           layer * cache->layer_stride + head * cache->head_stride +
+           position % cache->block_tokens * cache->head_dim;
+}
+
+static void rotate(const st_step_spec *spec, double *heads, uint32_t position) {
+    size_t dim = spec->head_dim, half = dim / 2;
+    for (size_t i = 0; i < half; i++) {
+        double angle = (float)position * spec->rope_frequencies[i];
+        double cosine = cos(angle) * spec->rope_magnitude, sine = sin(angle) * spec->rope_magnitude;
+        for (double *head = heads; head < heads + (spec->heads + spec->kv_heads) * dim;
+             head += dim) {
+            double low = head[i], high = head[half + i];
+            head[i] = low * cosine - high * sine;
+            head[half + i] = high * cosine + low * sine;
+        }
+    }
+}
+
+static void project_qkv(st_step *handle, void *queries, const st_kv_cache *cache, uint32_t layer,
+                        const void *x, const st_matrix *qkv) {
+    const step *s = (step *)handle;
+    size_t row = 0, dim = s->spec.head_dim, heads = s->spec.heads, kv_heads = s->spec.kv_heads;
+    for (const st_batch_sequence *q = s->sequences; q < s->end; q++) {
+        for (uint32_t position = q->cached; position < q->cached + q->rows; position++, row++) {
+            double *out = project(s, (const matrix *)qkv, x, row);
+            rotate(&s->spec, out, position);
+            store(s, queries, row * heads * dim, out, heads * dim);
+            for (size_t head = 0; head < kv_heads; head++) {
+                size_t key = key_index(cache, q, layer, head, position);
+                store(s, cache->data, key, out + (heads + head) * dim, dim);
+                store(s, cache->data, key + cache->block_tokens * dim,
+                      out + (heads + kv_heads + head) * dim, dim);
+            }
+            free(out);
+        }
+    }
+}
+
+/* Replaces the query with its result. `pairs` is [count][key, value][dim]. */
+static void attend_one(double *query, const double *pairs, size_t count, size_t dim) {
+    double *scores = st_alloc(count, sizeof *scores), highest = -INFINITY, total = 0;
+    for (size_t t = 0; t < count; t++) {
+        scores[t] = dot(query, pairs + 2 * t * dim, dim) / sqrt((double)dim);
+        highest = fmax(highest, scores[t]);
+    }
+    for (size_t t = 0; t < count; t++) {
+        scores[t] = exp(scores[t] - highest);
+        total += scores[t];
+    }
+    memset(query, 0, dim * sizeof *query);
+    for (size_t t = 0; t < count; t++)
+        add_scaled(query, scores[t] / total, pairs + (2 * t + 1) * dim, dim);
+    free(scores);
+}
+
+static double *load_pairs(const step *s, const st_kv_cache *cache, const st_batch_sequence *q,
+                          size_t layer, size_t head) {
+    size_t dim = cache->head_dim, length = q->cached + q->rows;
+    double *pairs = st_alloc(2 * length * dim, sizeof *pairs);
+    for (size_t t = 0; t < length; t++) {
+        size_t key = key_index(cache, q, layer, head, t);
+        load(s, pairs + 2 * t * dim, cache->data, key, dim);
+        load(s, pairs + (2 * t + 1) * dim, cache->data, key + cache->block_tokens * dim, dim);
+    }
+    return pairs;
+}
+
+static void attend(st_step *handle, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer) {
+    const step *s = (step *)handle;
+    size_t row = 0, dim = s->spec.head_dim, heads = s->spec.heads, group = heads / s->spec.kv_heads;
+    double *query = st_alloc(dim, sizeof *query);
+    for (const st_batch_sequence *q = s->sequences; q < s->end; row += q->rows, q++) {
+        for (size_t kv_head = 0; kv_head < s->spec.kv_heads; kv_head++) {
+            double *pairs = load_pairs(s, cache, q, layer, kv_head);
+            for (size_t i = 0; i < q->rows * group; i++) {
+                size_t at = ((row + i / group) * heads + kv_head * group + i % group) * dim;
+                load(s, query, queries, at, dim);
+                attend_one(query, pairs, q->cached + i / group + 1, dim);
+                store(s, out, at, query, dim);
+            }
+            free(pairs);
+        }
+    }
+    free(query);
+}
+
+static void gather_outputs(st_step *handle, void *out, const void *in, uint32_t width) {
+    const step *s = (step *)handle;
+    const uint16_t *from = in;
+    uint16_t *to = out;
+    for (const st_batch_sequence *q = s->sequences; q < s->end; q++) {
+        for (uint32_t i = 0; i < q->rows; i++, from += width) {
+            if (q->rows - i > q->outputs)
+                continue;
+            memcpy(to, from, width * sizeof *to);
+            to += width;
+        }
+    }
+}
+
+static void project_add(st_step *handle, void *x, const void *in, const st_matrix *weights,
+                        uint32_t rows) {
+    const step *s = (step *)handle;
+    const matrix *m = (const matrix *)weights;
+    for (size_t row = 0; row < rows; row++) {
+        double *sums = project(s, m, in, row);
+        for (size_t i = 0; i < m->outputs; i++)
+            sums[i] += st_dtype_load(s->dtype, x, row * m->outputs + i);
+        store(s, x, row * m->outputs, sums, m->outputs);
+        free(sums);
+    }
+}
+
+static void project_gated(st_step *handle, void *out, const void *x, const st_matrix *gate_up,
+                          uint32_t rows) {
+    const step *s = (step *)handle;
+    const matrix *m = (const matrix *)gate_up;
+    size_t width = m->outputs / 2;
+    for (size_t row = 0; row < rows; row++) {
+        double *sums = project(s, m, x, row);
+        for (size_t i = 0; i < width; i++)
+            sums[i] = sums[i] / (1 + exp(-sums[i])) * sums[width + i];
+        store(s, out, row * width, sums, width);
+        free(sums);
+    }
+}
+
+static void project_logits(st_step *handle, float *logits, const void *x, const st_matrix *head,
+                           uint32_t rows) {
+    const matrix *m = (const matrix *)head;
+    for (size_t row = 0; row < rows; row++) {
+        double *sums = project((step *)handle, m, x, row);
+        for (size_t i = 0; i < m->outputs; i++)
+            logits[row * m->outputs + i] = (float)sums[i];
+        free(sums);
+    }
+}
+
+st_device *reference_open(st_dtype dtype) {
+    static const st_kernels KERNELS = {
+        .close = close_device,
+        .alloc = allocate,
+        .free = release,
+        .upload = copy,
+        .download = copy,
+        .finish = finish,
+        .matrix_create = matrix_create,
+        .matrix_free = matrix_free,
+        .step_create = step_create,
+        .step_free = step_free,
+        .step_load = step_load,
+        .embed = embed,
+        .project_qkv = project_qkv,
+        .attend = attend,
+        .gather_outputs = gather_outputs,
+        .project_add = project_add,
+        .project_gated = project_gated,
+        .project_logits = project_logits,
+    };
+    return st_copy(&(st_device){&KERNELS, "reference", "reference", dtype}, 1, sizeof(st_device));
+}

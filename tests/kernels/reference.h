@@ -1,0 +1,7 @@
+/* The operations of a forward pass as the textbook has them, in double precision, sharing no code
+ * with any back end. It runs each at once, and has no sampler, events or recordings. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+st_device *reference_open(st_dtype dtype);

@@ -1,0 +1,246 @@
+/* The linear layers, and the two operations that move rows.
+ *
+ * Products have RMS 1. Rounding a GPU's folded weights or normed inputs adds noise of about 0.45
+ * roundings each, so 4 is past six standard deviations. Rounding a product of up to 4 before it is
+ * rotated or added costs 4 more, and the gate multiplies all that by its other half. */
+#include <math.h>
+
+#include "tests/kernels/fixtures.h"
+
+static const tolerance ALLOWED[] = {
+    [QKV] = {2, 8}, [ATTENTION_OUT] = {2, 4}, [GATE_UP] = {5, 16}, [DOWN] = {2, 4}, [HEAD] = {0, 4},
+};
+
+static const uint32_t ROWS[] = {1,   2,   7,   8,   9,   16,  17,  33,  64,  65,
+                                127, 128, 129, 200, 256, 257, 300, 513, 1100};
+
+static const geometry SMALL[] = {
+    {64, 176, 512, 1, 1, 64, 16, NATIVE, .tied = true},
+    {176, 72, 1003, 2, 1, 80, 32, FP32, .biased = true},
+    {256, 512, 1003, 4, 2, 128, 128, OTHER_16_BITS, .biased = true, .tied = true},
+    {200, 328, 264, 3, 3, 96, 64, DUMMY, .tied = false},
+    {576, 1536, 2048, 9, 3, 64, 64, NATIVE, .tied = false},
+};
+
+static const geometry LARGE[] = {
+    {576, 1536, 49152, 9, 3, 64, 16, DUMMY, .tied = true},
+    {1536, 4096, 8003, 14, 2, 64, 32, NATIVE, .biased = true},
+    {4096, 14336, 16384, 32, 8, 128, 64, DUMMY, .tied = false},
+};
+
+typedef struct {
+    layer_kind kind;
+    const weights *matrix;
+    uint32_t rows;
+    steps step;
+    mirror in, out;
+    kv_pool pool;
+} projection;
+
+static void project(const rig *r, uint32_t d, void *context) {
+    const projection *p = context;
+    const st_kernels *kernels = r->devices[d]->kernels;
+    st_step *step = p->step.on[d];
+    if (p->kind == QKV) {
+        st_kv_cache cache = pool_on(&p->pool, d);
+        kernels->project_qkv(step, p->out.at[d], &cache, POOL_LAYER, p->in.at[d], p->matrix->on[d]);
+    } else if (p->kind == GATE_UP) {
+        kernels->project_gated(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->rows);
+    } else if (p->kind == HEAD) {
+        kernels->project_logits(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->rows);
+    } else {
+        kernels->project_add(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->rows);
+    }
+}
+
+/* Rows before a norm range from so small that its epsilon counts to so large that their squares
+ * overflow fp16. */
+static void fill_inputs(rig *r, projection *p) {
+    bool normed = p->kind != ATTENTION_OUT && p->kind != DOWN;
+    for (size_t row = 0; row < p->rows; row++)
+        mirror_randomize(r, &p->in, row * p->in.width, p->in.width,
+                         normed ? exp2f(9 * rig_signed(r)) : 1);
+    if (!normed)
+        mirror_randomize(r, &p->out, 0, p->out.written, 2);
+}
+
+/* A few decode rows, then a chunk that starts inside a block, then a whole prompt. */
+static batch mixed_batch(rig *r, const geometry *model, uint32_t rows, uint32_t cached,
+                         uint32_t first_block) {
+    uint32_t decodes = ST_MIN(rows, 5), chunk = (rows - decodes + 1) / 2;
+    uint32_t prompt = rows - decodes - chunk;
+    sequence_group groups[] = {{1, cached, 1, 70},
+                               {decodes - 1, 0, 1, 70},
+                               {chunk > 0, 1, chunk, 70},
+                               {prompt > 0, 0, prompt, 0},
+                               {0}};
+    return batch_create(r, model, groups, first_block);
+}
+
+static void check_batch(rig *r, const geometry *model, projection p, batch work,
+                        uint32_t first_block) {
+    uint32_t rows = p.rows = work.rows, outputs = p.matrix->outputs;
+    rig_label(r, "%u rows, %u inputs, %u outputs, heads %u/%u of %u, blocks of %u%s%s", rows,
+              p.matrix->inputs, outputs, model->heads, model->kv_heads, model->head_dim,
+              model->block_tokens, model->biased ? ", biased" : "", model->tied ? ", tied" : "");
+    p.step = steps_create(r, model, &work);
+    uint32_t width = p.kind == QKV ? model->heads * model->head_dim : outputs;
+    p.in = rows_create(r, "in", r->dtype, &p.step, p.matrix->inputs, rows, rows);
+    p.out = rows_create(r, "out", p.kind == HEAD ? ST_DTYPE_FP32 : r->dtype, &p.step,
+                        p.kind == GATE_UP ? width / 2 : width, rows,
+                        p.kind == QKV ? p.step.padded.rows : rows);
+    fill_inputs(r, &p);
+    mirror *cache = p.kind == QKV ? &p.pool.memory : NULL;
+    if (cache) {
+        p.pool = pool_create(r, model, &work, first_block);
+        cache->written = (size_t)rows * (outputs - width);
+    }
+    rig_check(r, project, &p, (mirror *[]){&p.in, NULL}, (mirror *[]){&p.out, cache, NULL},
+              ALLOWED[p.kind]);
+    if (cache)
+        mirror_free(r, cache);
+    mirror_free(r, &p.in);
+    mirror_free(r, &p.out);
+    steps_free(r, &p.step);
+    batch_free(&work);
+}
+
+static void check_models(rig *r, layer_kind kind, const geometry *models, size_t count) {
+    for (const geometry *model = models; model < models + count; model++) {
+        /* Making a weight costs the reference about as much as using it this often. */
+        const uint64_t making = 4, size = weights_count(model, kind);
+        if (!rig_affords(r, size * (making + 1)))
+            continue;
+        weights matrix = weights_create(r, model, kind);
+        for (size_t i = 0; i < ST_COUNT(ROWS) && rig_affords(r, size * (making + ROWS[i])); i++)
+            check_batch(r, model, (projection){.kind = kind, .matrix = &matrix},
+                        mixed_batch(r, model, ROWS[i], 0, 0), 0);
+        weights_free(r, &matrix);
+    }
+}
+
+static void project_qkv(rig *r) {
+    check_models(r, QKV, SMALL, ST_COUNT(SMALL));
+}
+EVERY_BACK_END(project_qkv)
+
+static void project_add(rig *r) {
+    check_models(r, ATTENTION_OUT, SMALL, ST_COUNT(SMALL));
+    check_models(r, DOWN, SMALL, ST_COUNT(SMALL));
+}
+EVERY_BACK_END(project_add)
+
+static void project_gated(rig *r) {
+    check_models(r, GATE_UP, SMALL, ST_COUNT(SMALL));
+}
+EVERY_BACK_END(project_gated)
+
+static void project_logits(rig *r) {
+    check_models(r, HEAD, SMALL, ST_COUNT(SMALL));
+}
+EVERY_BACK_END(project_logits)
+
+static void project_qkv_large(rig *r) {
+    check_models(r, QKV, LARGE + 1, ST_COUNT(LARGE) - 1);
+}
+EVERY_BACK_END(project_qkv_large)
+
+static void project_add_large(rig *r) {
+    check_models(r, ATTENTION_OUT, LARGE + 1, ST_COUNT(LARGE) - 1);
+    check_models(r, DOWN, LARGE + 1, ST_COUNT(LARGE) - 1);
+}
+EVERY_BACK_END(project_add_large)
+
+static void project_gated_large(rig *r) {
+    check_models(r, GATE_UP, LARGE, ST_COUNT(LARGE));
+}
+EVERY_BACK_END(project_gated_large)
+
+static void project_logits_large(rig *r) {
+    static const geometry NARROW = {64, 64, 49152, 1, 1, 64, 16, NATIVE, .tied = false};
+    check_models(r, HEAD, r->gpu ? LARGE : &NARROW, r->gpu ? ST_COUNT(LARGE) : 1);
+}
+EVERY_BACK_END(project_logits_large)
+
+static void check_far_qkv(rig *r, const geometry *model, uint32_t cached, uint32_t first_block) {
+    static const uint32_t FAR_ROWS[] = {7, 300};
+    weights matrix = weights_create(r, model, QKV);
+    for (size_t i = 0; i < ST_COUNT(FAR_ROWS); i++)
+        if (rig_affords(r, weights_count(model, QKV) * FAR_ROWS[i]))
+            check_batch(r, model, (projection){.kind = QKV, .matrix = &matrix},
+                        mixed_batch(r, model, FAR_ROWS[i], cached, first_block), first_block);
+    weights_free(r, &matrix);
+}
+
+static void project_qkv_at_long_positions(rig *r) {
+    check_far_qkv(r, &SMALL[0], 20000, 0);
+}
+EVERY_BACK_END(project_qkv_at_long_positions)
+
+static void project_qkv_past_2_31_elements_large(rig *r) {
+    check_far_qkv(r, &SMALL[2], 0, pool_far_block(r, &SMALL[2]));
+}
+EVERY_BACK_END(project_qkv_past_2_31_elements_large)
+
+typedef struct {
+    weights table;
+    steps step;
+    mirror x, gathered;
+} lookup;
+
+static void embed_and_gather_once(const rig *r, uint32_t d, void *context) {
+    const lookup *l = context;
+    st_device *device = r->devices[d];
+    st_error error;
+    st_sampler *sampler = NULL;
+    if (device->kernels->sampler_create)
+        sampler = device->kernels->sampler_create(device, 1, l->table.outputs, &error);
+    device->kernels->embed(l->step.on[d], l->x.at[d], l->table.on[d], sampler);
+    device->kernels->gather_outputs(l->step.on[d], l->gathered.at[d], l->x.at[d], l->table.inputs);
+    if (sampler)
+        device->kernels->sampler_free(sampler);
+}
+
+static void check_lookup(rig *r, const geometry *model, lookup *l, uint32_t rows) {
+    rig_label(r, "%u rows of %u from %u", rows, model->hidden, model->vocabulary);
+    batch work = mixed_batch(r, model, rows, 0, 0);
+    uint32_t outputs = 0;
+    for (uint32_t i = 0; i < work.count; i++)
+        outputs += work.sequences[i].outputs = rig_below(r, work.sequences[i].rows + 1);
+    work.tokens[0] = (int32_t)model->vocabulary - 1;
+    l->step = steps_create(r, model, &work);
+    l->x = rows_create(r, "x", r->dtype, &l->step, model->hidden, rows, l->step.padded.rows);
+    l->gathered = rows_create(r, "gathered", r->dtype, &l->step, model->hidden, outputs,
+                              l->step.padded.outputs);
+    rig_check(r, embed_and_gather_once, l, (mirror *[]){NULL},
+              (mirror *[]){&l->x, &l->gathered, NULL}, (tolerance){0});
+    mirror_free(r, &l->x);
+    mirror_free(r, &l->gathered);
+    steps_free(r, &l->step);
+    batch_free(&work);
+}
+
+/* Exact, so it also shows that every back end converts and invents the same weights. */
+static void embed_and_gather(rig *r) {
+    for (size_t i = 0; i < ST_COUNT(SMALL); i++) {
+        geometry model = SMALL[i];
+        model.tied = true;
+        lookup l = {.table = weights_create(r, &model, HEAD)};
+        for (size_t j = i % 3; j < ST_COUNT(ROWS); j += 3)
+            check_lookup(r, &model, &l, ROWS[j]);
+        weights_free(r, &l.table);
+    }
+}
+EVERY_BACK_END(embed_and_gather)
+
+/* Widths that CUDA refuses. */
+static void odd_widths(rig *r) {
+    static const geometry ODD[] = {{64, 172, 77, 8, 4, 8, 16, FP32, .tied = true},
+                                   {30, 13, 5, 3, 1, 10, 32, NATIVE, .biased = true}};
+    for (layer_kind kind = QKV; kind <= HEAD; kind++)
+        check_models(r, kind, ODD, ST_COUNT(ODD));
+}
+
+Test(cpu, projections_of_odd_widths) {
+    rig_run(CPU, odd_widths);
+}
