@@ -96,6 +96,7 @@ Batch batch_write(char *memory, size_t *bytes, const st_step_spec &spec, DecodeG
     batch.decode_sequences[decoding] = {1, 0, decode_tiles};
     write_decode_runs(batch, grid, decode_tiles);
     order_prefill_tiles(batch);
+    batch.longest_prefill = prefill_tiles ? batch.prefill_tiles[0].length : 0;
     *bytes = reinterpret_cast<char *>(batch.tables + table) - memory;
     return batch;
 }

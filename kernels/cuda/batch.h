@@ -44,7 +44,7 @@ struct Batch {
     DecodeRun *decode_runs;
     uint32_t *tables;
     PrefillTile *prefill_tiles; /* the longest sequence's first, from its last row back */
-    uint32_t prefill_tile_count;
+    uint32_t prefill_tile_count, longest_prefill;
     bool decodes;
     st_step_shape shape;
 };

@@ -226,6 +226,7 @@ static bool set_up(Device *device, const st_cuda_options &options, st_error *err
     device->dtype = options.dtype;
     device->multiprocessors = card.multiProcessorCount;
     device->shared_bytes = card.sharedMemPerBlockOptin;
+    device->l2_bytes = card.l2CacheSize;
     // Overlapped launches are safe only if the kernels that both tiers share have their waits.
     device->sm90 = card.major == 9 && built.ptxVersion >= 90 && !options.portable;
     device->backend = device->sm90 ? "cuda-sm90" : "cuda";

@@ -17,6 +17,7 @@ struct Device : st_device {
     int ordinal;
     int multiprocessors;
     size_t shared_bytes; /* the most that one block may have */
+    size_t l2_bytes;
     bool sm90;           /* the tuned tier is in use */
     cudaStream_t stream;
     Blas *blas;

@@ -119,6 +119,7 @@ st_step_shape step_load(st_step *step, const st_batch_sequence *sequences, uint3
     step->batch =
         batch_place(step->batch_memory, shape, step->decode_grid, written.prefill_tile_count);
     step->batch.decodes = written.decodes;
+    step->batch.longest_prefill = written.longest_prefill;
     return shape;
 }
 

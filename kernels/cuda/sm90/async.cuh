@@ -165,6 +165,11 @@ __device__ inline void load_groups_for_both(void *to, Barrier &landed, const CUt
 
 #undef ST_LOAD_BOX
 
+/* Into L2. */
+__device__ inline void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* Into L2 only. */
 __device__ inline void prefetch_box(const CUtensorMap &map, int column, int row) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),

@@ -183,6 +183,8 @@ __device__ void consume(const Problem &p, Shared &shared, int warp) {
             factors[i] = KIND != Epilogue::ADD && p.epilogue.scaled ? p.norm_factors[row] : 1.0F;
             if constexpr (KIND == Epilogue::QKV)
                 places[i] = p.epilogue.rows[row];
+            if constexpr (KIND == Epilogue::ADD)
+                prefetch_line(static_cast<uint16_t *>(p.epilogue.out) + size_t{row} * p.epilogue.width + place.y * FEATURES + lane_index() % 4 * 64);
         }
         multiply_tile<TYPE>(sums, shared, at, warp / 4, p.epilogue.inputs);
 #pragma unroll

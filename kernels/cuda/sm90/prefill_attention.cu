@@ -8,6 +8,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/cuda/softmax.cuh"
+#include "kernels/cuda/sm90/tune.h"
 
 namespace st::sm90 {
 namespace {
@@ -36,13 +37,14 @@ template <int DIM> struct Shared {
     Barrier ragged_values;
 };
 
-struct Maps {
+struct Problem {
     CUtensorMap queries, cache;
+    uint32_t section_heads; /* all tiles go through this many heads before any takes the next */
 };
 
 template <int DIM> struct Producer {
     Shared<DIM> &shared;
-    const Maps &maps;
+    const Problem &problem;
     const Attention &a;
     uint32_t jobs = 0, tiles = 0, ragged_tiles = 0;
 
@@ -64,7 +66,7 @@ template <int DIM> struct Producer {
             landed.arrive_expecting(sizeof tile);
         __syncwarp();
         if (box_token() < KEYS)
-            load_box(tile[part] + box_token() * BOX_ROW_BYTES, landed, maps.cache,
+            load_box(tile[part] + box_token() * BOX_ROW_BYTES, landed, problem.cache,
                      part * BOX_COLUMNS, row);
     }
 
@@ -99,7 +101,7 @@ template <int DIM> struct Producer {
             shared.jobs[stage] = job;
             full.arrive_expecting(job.tile.rows ? sizeof shared.queries[stage] : 0);
             for (int part = 0; job.tile.rows && part < DIM / BOX_COLUMNS; part++)
-                load_box(shared.queries[stage][part], full, maps.queries,
+                load_box(shared.queries[stage][part], full, problem.queries,
                          job.head * DIM + part * BOX_COLUMNS, job.tile.first_row);
         }
         __syncwarp();
@@ -108,7 +110,9 @@ template <int DIM> struct Producer {
     __device__ void run() {
         uint32_t total = a.batch.prefill_tile_count * a.heads;
         for (uint32_t number = blockIdx.x; number < total;) {
-            Job job = {a.batch.prefill_tiles[number / a.heads], number % a.heads};
+            uint32_t place = number / problem.section_heads, count = a.batch.prefill_tile_count;
+            Job job = {a.batch.prefill_tiles[place % count],
+                       place / count * problem.section_heads + number % problem.section_heads};
             announce(job);
             // Keys are needed one tile ahead of values.
             int key_tile = job.last_key_tile(), row = box_row(job, key_tile);
@@ -252,13 +256,13 @@ template <st_dtype TYPE, int DIM> struct Consumer {
 
 template <st_dtype TYPE, int DIM>
 __global__ __launch_bounds__(THREADS,
-                             1) void prefill_attention(const __grid_constant__ Maps maps,
+                             1) void prefill_attention(const __grid_constant__ Problem problem,
                                                        const __grid_constant__ Attention a) {
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<Shared<DIM> *>(memory);
     if (threadIdx.x == 0) {
-        prefetch_map(maps.queries);
-        prefetch_map(maps.cache);
+        prefetch_map(problem.queries);
+        prefetch_map(problem.cache);
         for (auto *pipe : {&shared.query_pipe, &shared.key_pipe, &shared.value_pipe}) {
             for (int stage = 0; stage < STAGES; stage++) {
                 pipe->full[stage].init(1);
@@ -274,22 +278,32 @@ __global__ __launch_bounds__(THREADS,
     if (warp < 4) {
         give_up_registers<40>();
         if (warp == 0)
-            Producer<DIM>{shared, maps, a}.run();
+            Producer<DIM>{shared, problem, a}.run();
     } else {
         take_registers<232>();
         Consumer<TYPE, DIM>{shared, a, warp - 4, 0, {}, {}, {}}.run();
     }
 }
 
+/* As many heads as have keys and values that stay in L2, each half of which holds its own copy. */
+uint32_t section_heads(const Device *device, const Attention &a) {
+    size_t head_bytes = 2 * sizeof(uint16_t) * a.batch.longest_prefill * a.cache.head_dim;
+    uint32_t kv_heads = a.cache.kv_heads;
+    while (kv_heads > 1 &&
+           (a.cache.kv_heads % kv_heads != 0 || kv_heads * head_bytes > device->l2_bytes / tune("L2DIV", 3)))
+        kv_heads--;
+    return kv_heads * a.group;
+}
+
 template <int DIM> void launch_for(Device *device, const Attention &a) {
     uint32_t width = a.heads * DIM, jobs = a.batch.prefill_tile_count * a.heads;
-    Maps maps = {
+    Problem problem = {
         tensor_map(device, a.queries, width, {{a.batch.shape.rows, width, PREFILL_TILE}}),
-        tensor_map(device, a.cache.data, DIM, {{cache_rows(a.cache), DIM, a.cache.block_tokens}})};
+        tensor_map(device, a.cache.data, DIM, {{cache_rows(a.cache), DIM, a.cache.block_tokens}}), section_heads(device, a)};
     launch(device,
            {"sm90 prefill_attention", min(jobs, device->multiprocessors), THREADS,
             sizeof(Shared<DIM>)},
-           ST_KERNEL_FOR(device, prefill_attention, DIM), maps, a);
+           ST_KERNEL_FOR(device, prefill_attention, DIM), problem, a);
 }
 
 } // namespace
