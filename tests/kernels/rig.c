@@ -10,12 +10,13 @@
 
 enum { GUARD_BYTES = 16384, POISON = 0xFF, REFERENCE_MULTIPLICATIONS = 40000000 };
 
+const char *const INSTRUCTION_SETS[] = {"avx512", "avx2", "plain"};
+
 static void open_cpus(rig *r) {
-    static const char *const SETS[] = {"avx512", "avx2", "plain"};
     st_error error;
     r->devices[r->count++] = reference_open(r->dtype);
-    for (size_t i = 0; i < ST_COUNT(SETS); i++) {
-        st_device *device = st_cpu_open((st_cpu_options){r->dtype, 2, SETS[i]}, &error);
+    for (size_t i = 0; i < ST_COUNT(INSTRUCTION_SETS); i++) {
+        st_device *device = st_cpu_open((st_cpu_options){r->dtype, 2, INSTRUCTION_SETS[i]}, &error);
         if (device)
             r->devices[r->count++] = device;
     }

@@ -9,6 +9,8 @@
 
 enum { ORACLE = 0, MAX_DEVICES = 4 };
 
+extern const char *const INSTRUCTION_SETS[MAX_DEVICES - 1];
+
 typedef enum { CPU, CUDA_PORTABLE, CUDA_SM90 } back_end;
 
 typedef struct {
