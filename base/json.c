@@ -97,6 +97,11 @@ static bool whole_magnitude(const char *source, uint64_t *magnitude) {
 bool st_json_integer(const st_json *value, int64_t *out) {
     if (!cJSON_IsNumber(value))
         return false;
+    int64_t plain = st_json_plain_digits(value->valuestring);
+    if (plain >= 0) {
+        *out = plain;
+        return true;
+    }
     bool negative = value->valuestring[0] == '-';
     uint64_t magnitude = 0;
     if (!whole_magnitude(value->valuestring + negative, &magnitude) ||

@@ -10,3 +10,16 @@
 #include <cjson/cJSON.h>
 
 #include "base/json.h"
+
+/* The value of a number's source text if it is only digits, and few enough that a double holds it
+ * exactly; otherwise -1. Prompts of token ids are thousands of these, and strtod is slow. */
+static inline int64_t st_json_plain_digits(const char *source) {
+    enum { EXACT_DIGITS = 15 };
+    int64_t value = 0;
+    for (int i = 0; source[i]; i++) {
+        if (i == EXACT_DIGITS || source[i] < '0' || source[i] > '9')
+            return -1;
+        value = value * 10 + (source[i] - '0');
+    }
+    return value;
+}

@@ -174,7 +174,8 @@ static bool scan_number(scanner *s, cJSON **node) {
     if (!scan_number_text(s))
         return false;
     char *source = memcpy(s->kept + start, s->text.data + start, s->at - start);
-    double value = strtod(source, NULL);
+    int64_t plain = st_json_plain_digits(source);
+    double value = plain >= 0 ? (double)plain : strtod(source, NULL);
     if (!isfinite(value)) {
         s->at = start;
         return st_fail(s->error, "this number is too large");
