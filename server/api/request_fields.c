@@ -2,6 +2,9 @@
 
 #include <float.h>
 #include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/utf8.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 1024, MAX_STOP_TOKENS = 1024, MAX_BIAS = 100 };
 
@@ -125,7 +128,29 @@ bool st_request_read_choices(st_request *request, const st_body *body) {
                            "use_beam_search must be false: there is no beam search");
 }
 
+/* Tokenizing megabytes takes seconds of a pool thread, so a text that looks far too long is judged
+ * by ever longer beginnings. Cutting it changes only the last few tokens. */
+static bool begins_past_context(const st_served_model *served, st_str text) {
+    enum { FIRST_BYTES_A_TOKEN = 8, CUT_TOKENS = 1024 };
+    size_t most = (size_t)served->max_context + CUT_TOKENS;
+    st_tokens tokens = {0};
+    st_error ignored; /* the whole text will meet it again */
+    for (size_t bytes = most * FIRST_BYTES_A_TOKEN; bytes < text.length / 2 && tokens.count <= most;
+         bytes *= 2) {
+        st_str beginning = {text.data, st_utf8_valid_length((st_str){text.data, bytes})};
+        tokens.count = 0;
+        st_tokenizer_encode(served->tokenizer, beginning, false, &tokens, &ignored);
+    }
+    free(tokens.items);
+    return tokens.count > most;
+}
+
 static bool tokenize(st_request *request, const st_body *body, st_str text) {
+    if (begins_past_context(body->served, text))
+        return st_refuse(
+            body->failure, 400, "context_length_exceeded", "prompt",
+            "the prompt's %zu bytes hold more than the context of %u tokens; shorten it",
+            text.length, body->served->max_context);
     st_error error;
     if (!st_tokenizer_encode(body->served->tokenizer, text, true, &request->prompt, &error))
         return st_refuse_field(body->failure, "prompt", "the prompt cannot be tokenized: %s",

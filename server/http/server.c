@@ -68,10 +68,10 @@ static void on_connection(uv_stream_t *listener, int status) {
 
 /* "localhost" names both families, and more clients can reach the IPv4 one. */
 static const struct sockaddr *preferred_address(const struct addrinfo *addresses) {
-    for (const struct addrinfo *each = addresses; each; each = each->ai_next)
-        if (each->ai_family == AF_INET)
-            return each->ai_addr;
-    return addresses->ai_addr;
+    const struct addrinfo *each = addresses;
+    while (each->ai_family != AF_INET && each->ai_next)
+        each = each->ai_next;
+    return (each->ai_family == AF_INET ? each : addresses)->ai_addr;
 }
 
 static uint32_t bound_port(const uv_tcp_t *listener) {

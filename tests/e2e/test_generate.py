@@ -5,6 +5,7 @@ import math
 import time
 
 import pytest
+
 from harness import Server, in_parallel, workers
 from tiny_model import BOS_TOKEN, CONFIG, EOS_TOKEN, TOKENIZER_SIZE, VOCABULARY, make_tiny_model
 
@@ -291,6 +292,20 @@ def test_what_is_too_long_gets_400_even_as_a_stream(server, stream):
         body = {"prompt": prompt, "max_tokens": max_tokens, "stream": stream}
         reply = server.post("/generate", body)
         assert (reply.status, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_huge_text_is_refused_by_its_beginning(server):
+    error = server.post("/generate", {"prompt": "a" + "é" * 1_000_000}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "2000001 bytes" in error["message"]
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(tmp_path):
+    model, word = make_tiny_model(tmp_path), "<" + "long" * 250 + ">"
+    path = model / "tokenizer.json"
+    path.write_text(path.read_text().replace("<|turn|>", word))
+    with Server(model, {"workers": workers("both"), "max_context": 100}) as server:
+        assert server.generate(word * 98, max_tokens=1)["usage"]["prompt_tokens"] == 99
 
 
 def test_a_pool_sets_the_context_and_can_be_filled_exactly(tiny_model):

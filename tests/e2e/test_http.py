@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+
 from harness import TIMEOUT_S, Server, wait_until, workers
 
 REQUEST = {"prompt": "the cat", "max_tokens": 5, "temperature": 0, "ignore_eos": True}

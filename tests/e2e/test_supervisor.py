@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
 from harness import Server, in_parallel, is_running, run_stserve, wait_until, workers
 from tiny_model import make_tiny_model
 
