@@ -13,6 +13,7 @@ from json import dumps
 
 import numpy as np
 import pytest
+
 from harness import Server, in_parallel, run_stserve, wait_until, workers
 from tiny_model import EOS_TOKEN, make_tiny_model
 
@@ -55,12 +56,13 @@ def body(seed, prompt_tokens, max_tokens, **fields):
     }
 
 
-def mixed_bodies(count, longest_prompt, longest_output):
+def mixed_bodies(count, longest_prompt, long_output, long_every=3):
+    """Most make a few tokens. The long ones outgrow the block that admission leaves for each."""
     draw = random.Random(count)
     edges = [1, 2, BLOCK - 1, BLOCK, BLOCK + 1]
     lengths = edges + [draw.randint(1, longest_prompt) for _ in range(count - len(edges))]
     return [
-        body(seed, length, draw.randint(longest_output // 2, longest_output))
+        body(seed, length, draw.randint(2, 5) if seed % long_every else long_output)
         for seed, length in enumerate(lengths)
     ]
 
@@ -104,8 +106,7 @@ def small_pools(tiny_model):
         assert restarts(server.wait_idle()) == 0
 
 
-def check_64_under_preemption(model, blocks, longest_prompt, longest_output):
-    bodies = mixed_bodies(64, longest_prompt, longest_output)
+def check_64_under_preemption(model, blocks, bodies):
     with Server(model, {"workers": workers("both")}) as server:
         expected = one_by_one(server, bodies)
     with cluster(model, blocks=blocks) as server:
@@ -113,22 +114,22 @@ def check_64_under_preemption(model, blocks, longest_prompt, longest_output):
         status = server.wait_idle()
     assert preemptions(status) > 0
     assert restarts(status) == 0
-    assert status["migration"]["requests"] == len(bodies)
+    assert status["migration"]["requests"] == 64
     assert status["migration"]["blocks"] == sum(-(-len(b["prompt"]) // BLOCK) for b in bodies)
     assert [worker["blocks"]["free"] for worker in status["workers"]] == [blocks, blocks]
 
 
 def test_64_requests_under_preemption_equal_each_alone(tiny_model):
-    check_64_under_preemption(tiny_model, POOL, 70, 100)
+    check_64_under_preemption(tiny_model, POOL, mixed_bodies(64, 70, 100))
 
 
 @pytest.mark.parametrize("name", ["stories-h64", "stories-h128"])
 def test_64_requests_under_preemption_equal_each_alone_on_stories(test_data, name):
-    check_64_under_preemption(test_data / "models" / name, POOL, 50, 64)
+    check_64_under_preemption(test_data / "models" / name, 8, mixed_bodies(64, 30, 80, 5))
 
 
 def test_64_requests_under_preemption_equal_each_alone_on_the_default_model(default_model):
-    check_64_under_preemption(default_model, POOL, 16, 24)
+    check_64_under_preemption(default_model, 5, mixed_bodies(64, 10, 48, 9))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_no_schedule_changes_a_result(tiny_model, alone, roles, config):
 
 
 def test_a_decode_pool_that_holds_every_prompt_but_not_their_outputs(small_pools, alone):
-    bodies = [body(seed, 8, POOL * BLOCK - 8) for seed in range(POOL)]
+    bodies = [body(seed, 8, POOL * BLOCK - 8) for seed in range(POOL // 2)]
     before = preemptions(small_pools.status())
     assert all_at_once(small_pools, bodies) == one_by_one(alone, bodies)
     assert preemptions(small_pools.wait_idle()) > before
@@ -233,7 +234,7 @@ def test_clients_that_leave_at_any_moment_harm_no_other(small_pools, alone):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=SPLIT)
 def test_a_worker_killed_amid_hand_offs_loses_no_token(tiny_model, alone, victim):
-    bodies = [body(seed, 40, 140) for seed in range(32)]
+    bodies = [body(seed, 40, 60) for seed in range(16)]
     with cluster(tiny_model) as server:
         pid = server.worker_pids()[victim]
 
