@@ -23,7 +23,7 @@ typedef struct {
     const attention *work;
     const st_cpu_sequence *sequence;
     uint32_t kv_head, first_query, queries;
-    float *keys, *values;
+    float *tile; /* keys and values take turns in it, so that it stays in the first-level cache */
     st_cpu_softmax softmax[ST_CPU_QUERY_BLOCK];
 } query_block;
 
@@ -68,10 +68,13 @@ static void start_query(query_block *block, uint32_t query, float *scratch) {
     for (uint32_t i = 0; i < dim; i++)
         scratch[i] *= scale;
     memset(scratch + width, 0, width * sizeof *scratch);
-    block->softmax[query] = (st_cpu_softmax){scratch, scratch + width, -INFINITY, 0};
+    block->softmax[query] =
+        (st_cpu_softmax){.query = scratch, .sums = scratch + width, .highest = -INFINITY};
 }
 
-static void load_tile(const query_block *block, uint32_t first, uint32_t end) {
+/* Keys are at `offset` 0, and values one tile of the cache further on. */
+static void take_tile(query_block *block, st_cpu_tile_fn *take, size_t offset, uint32_t first,
+                      uint32_t end) {
     const st_cpu_step *step = block->work->step;
     const st_kv_cache *cache = &block->work->cache;
     const st_cpu_device *device = step->device;
@@ -80,11 +83,14 @@ static void load_tile(const query_block *block, uint32_t first, uint32_t end) {
         run = ST_MIN(end - position, cache->block_tokens - position % cache->block_tokens);
         const uint16_t *keys = st_cpu_step_key(step, cache, block->sequence, block->work->layer,
                                                block->kv_head, position);
-        size_t at = (position - first) * width;
-        device->simd->widen(device->base.dtype, block->keys + at, width, keys, run,
-                            cache->head_dim);
-        device->simd->widen(device->base.dtype, block->values + at, width,
-                            keys + st_kv_tile_elements(cache), run, cache->head_dim);
+        device->simd->widen(device->base.dtype, block->tile + (position - first) * width, width,
+                            keys + offset, run, cache->head_dim);
+    }
+    for (uint32_t query = 0; query < block->queries; query++) {
+        uint32_t visible = visible_keys(block, query);
+        if (visible > first)
+            take(&block->softmax[query], block->tile, ST_MIN(visible, end) - first,
+                 step->head_width);
     }
 }
 
@@ -105,21 +111,16 @@ static void attend_task(const void *job, uint32_t task, uint32_t thread) {
     find_task(&block, task);
     const st_cpu_step *step = block.work->step;
     size_t width = step->head_width, tile = ST_CPU_KEY_TILE * width;
-    block.keys = step->attention + 2 * (tile + ST_CPU_QUERY_BLOCK * width) * thread;
-    block.values = block.keys + tile;
+    block.tile = step->attention + (tile + 2 * width * ST_CPU_QUERY_BLOCK) * thread;
     for (uint32_t query = 0; query < block.queries; query++)
-        start_query(&block, query, block.values + tile + 2 * width * query);
+        start_query(&block, query, block.tile + tile + 2 * width * query);
 
+    const st_cpu_simd *simd = step->device->simd;
     uint32_t keys = visible_keys(&block, block.queries - 1);
     for (uint32_t first = 0; first < keys; first += ST_CPU_KEY_TILE) {
-        load_tile(&block, first, ST_MIN(first + ST_CPU_KEY_TILE, keys));
-        for (uint32_t query = 0; query < block.queries; query++) {
-            uint32_t visible = visible_keys(&block, query);
-            if (visible > first)
-                step->device->simd->attend(&block.softmax[query], block.keys, block.values,
-                                           ST_MIN(visible - first, ST_CPU_KEY_TILE),
-                                           step->head_width);
-        }
+        uint32_t end = ST_MIN(first + ST_CPU_KEY_TILE, keys);
+        take_tile(&block, simd->take_keys, 0, first, end);
+        take_tile(&block, simd->take_values, st_kv_tile_elements(&block.work->cache), first, end);
     }
     for (uint32_t query = 0; query < block.queries; query++)
         finish_query(&block, query);

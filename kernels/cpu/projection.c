@@ -9,7 +9,7 @@
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/step.h"
 
-enum { ROWS_PER_TASK = 4, TASKS_PER_THREAD = 16 };
+enum { ROWS_PER_TASK = 4, MOST_TASKS_PER_THREAD = 16, STRIP_ROWS_PER_TASK = 32 };
 
 typedef struct projection projection;
 
@@ -48,39 +48,51 @@ static void prepare_rows(const void *job, uint32_t task, uint32_t thread) {
                         matrix->depth);
 }
 
-/* For a last strip that is wider than what is left of the rows of `product->out`. */
-static void multiply_part(const st_cpu_device *device, const st_cpu_product *product,
-                          uint32_t outputs) {
+static st_cpu_product product_of(const row_block *block, size_t strip, size_t end) {
+    const st_cpu_matrix *matrix = block->work->matrix;
+    size_t first = strip * ST_CPU_STRIP;
+    return (st_cpu_product){.out = block->sums + first,
+                            .in = block->work->step->inputs,
+                            .biases = matrix->biases + first,
+                            .weights = matrix->weights + first * matrix->depth,
+                            .out_stride = block->sum_stride,
+                            .in_stride = block->work->step->input_stride,
+                            .rows = block->rows,
+                            .depth = matrix->depth,
+                            .strips = (uint32_t)(end - strip)};
+}
+
+/* For a last strip that is wider than what is left of the rows of sums. */
+static void multiply_ragged(const row_block *block, size_t strip) {
+    const st_cpu_device *device = block->work->step->device;
     float whole[ST_CPU_ROW_BLOCK][ST_CPU_STRIP];
-    st_cpu_product padded = *product;
-    padded.out = (float *)whole;
-    padded.out_stride = ST_CPU_STRIP;
-    device->simd->multiply(device->base.dtype, &padded);
-    for (size_t row = 0; row < product->rows; row++)
-        memcpy(product->out + row * product->out_stride, whole[row], outputs * sizeof(float));
+    st_cpu_product product = product_of(block, strip, strip + 1);
+    float *out = product.out;
+    product.out = (float *)whole;
+    product.out_stride = ST_CPU_STRIP;
+    device->simd->multiply(device->base.dtype, &product);
+    for (size_t row = 0; row < block->rows; row++)
+        memcpy(out + row * block->sum_stride, whole[row],
+               block->sum_stride % ST_CPU_STRIP * sizeof *out);
 }
 
 static void multiply_strips(const void *job, uint32_t task, uint32_t thread) {
     (void)thread;
     const row_block *block = job;
-    const st_cpu_step *step = block->work->step;
-    const st_cpu_matrix *matrix = block->work->matrix;
-    size_t strips = matrix->strips, end = strips * (task + 1) / block->strip_tasks;
-    for (size_t strip = strips * task / block->strip_tasks; strip < end; strip++) {
-        size_t first = strip * ST_CPU_STRIP;
-        st_cpu_product product = {.out = block->sums + first,
-                                  .in = step->inputs,
-                                  .biases = matrix->biases + first,
-                                  .weights = matrix->weights + first * matrix->depth,
-                                  .out_stride = block->sum_stride,
-                                  .in_stride = step->input_stride,
-                                  .rows = block->rows,
-                                  .depth = matrix->depth};
-        if (first + ST_CPU_STRIP <= block->sum_stride)
-            step->device->simd->multiply(step->device->base.dtype, &product);
-        else
-            multiply_part(step->device, &product, matrix->outputs - (uint32_t)first);
-    }
+    const st_cpu_device *device = block->work->step->device;
+    size_t strips = block->work->matrix->strips, first = strips * task / block->strip_tasks;
+    size_t end = strips * (task + 1) / block->strip_tasks;
+    if (end * ST_CPU_STRIP > block->sum_stride)
+        multiply_ragged(block, --end);
+    st_cpu_product product = product_of(block, first, end);
+    device->simd->multiply(device->base.dtype, &product);
+}
+
+/* Few rows wait on memory, which likes long runs; many wait on the slowest thread. */
+static uint32_t count_strip_tasks(uint32_t strips, uint32_t rows, uint32_t threads) {
+    uint32_t each = ST_CEIL_DIV(strips * rows, threads * STRIP_ROWS_PER_TASK);
+    uint32_t tasks = threads * ST_MIN(each, MOST_TASKS_PER_THREAD);
+    return ST_MIN(tasks, strips);
 }
 
 static void finish_rows(const void *job, uint32_t task, uint32_t thread) {
@@ -96,9 +108,9 @@ static void run_projection(const void *arguments) {
     const projection *work = arguments;
     const st_cpu_step *step = work->step;
     st_cpu_pool *pool = step->device->pool;
-    uint32_t strip_tasks = ST_MIN(work->matrix->strips, step->device->threads * TASKS_PER_THREAD);
     for (uint32_t first = 0; first < work->rows; first += ST_CPU_ROW_BLOCK) {
         uint32_t rows = ST_MIN(work->rows - first, ST_CPU_ROW_BLOCK);
+        uint32_t strip_tasks = count_strip_tasks(work->matrix->strips, rows, step->device->threads);
         row_block block = {work, first, rows, step->sums, step->sum_stride, strip_tasks};
         if (!work->finish) {
             block.sum_stride = work->matrix->outputs;

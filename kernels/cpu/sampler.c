@@ -143,24 +143,30 @@ static extremes find_extremes(const float *logits, uint32_t vocabulary) {
 /* Keeps the fewest of the likeliest candidates whose weights reach `target`, which all together
  * do, and returns how many those are. */
 static uint32_t keep_likeliest(candidate *candidates, uint32_t count, uint64_t target) {
-    uint64_t cutoff = 0;
-    for (int shift = ST_RANK_BITS - ST_RANK_DIGIT_BITS; shift >= 0; shift -= ST_RANK_DIGIT_BITS) {
+    /* Those before `first` are kept, those from `end` on are not, and the rest are in question. */
+    uint32_t first = 0, end = count;
+    for (int shift = ST_RANK_BITS - ST_RANK_DIGIT_BITS; end - first > 1;
+         shift -= ST_RANK_DIGIT_BITS) {
         uint64_t bins[ST_RANK_BINS] = {0}, digit = 0;
-        for (uint32_t i = 0; i < count; i++) {
-            uint64_t bin = (candidates[i].rank ^ cutoff) >> shift;
-            if (bin < ST_RANK_BINS)
-                bins[bin] += candidates[i].weight;
-        }
+        for (uint32_t i = first; i < end; i++)
+            bins[(candidates[i].rank >> shift) % ST_RANK_BINS] += candidates[i].weight;
         while (digit < ST_RANK_BINS - 1 && bins[digit] < target)
             target -= bins[digit++];
-        cutoff |= digit << shift;
+        for (uint32_t i = first; i < end;) {
+            candidate next = candidates[i];
+            uint64_t own = (next.rank >> shift) % ST_RANK_BINS;
+            if (own > digit) {
+                candidates[i] = candidates[--end];
+                continue;
+            }
+            if (own < digit) {
+                candidates[i] = candidates[first];
+                candidates[first++] = next;
+            }
+            i++;
+        }
     }
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        candidates[kept] = candidates[i];
-        kept += candidates[i].rank <= cutoff;
-    }
-    return kept;
+    return end;
 }
 
 static uint32_t list_candidates(candidate *candidates, const st_draw *draw, const float *logits,
@@ -195,7 +201,7 @@ static uint32_t draw_among(const candidate *candidates, uint32_t count, const st
         if (most_noise - candidates[i].gap * draw->coldness < best)
             continue;
         float score = st_draw_score(draw, candidates[i].gap, bits);
-        if (score > best) {
+        if (score > best || (score == best && token < winner)) {
             best = score;
             winner = token;
         }

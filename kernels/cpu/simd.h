@@ -15,13 +15,13 @@ enum {
     ST_CPU_KEY_TILE = 64, /* tokens that attention takes at a time */
 };
 
-/* out[rows][ST_CPU_STRIP] = biases + in[rows][depth] · weightsᵀ */
+/* out[rows][strips * ST_CPU_STRIP] = biases + in[rows][depth] · weightsᵀ */
 typedef struct {
     float *out;
     const float *in, *biases;
     const uint16_t *weights; /* panels of [depth][2 * lanes], as st_cpu_panel_place orders them */
     size_t out_stride, in_stride;
-    uint32_t rows, depth;
+    uint32_t rows, depth, strips;
 } st_cpu_product;
 
 /* One query's softmax over the keys so far. */
@@ -29,7 +29,11 @@ typedef struct {
     const float *query; /* scaled */
     float *sums;        /* of values, weighted by exp(score - highest) */
     float highest, total;
+    float weights[ST_CPU_KEY_TILE], fade; /* of the tile in hand, and of the sums before it */
 } st_cpu_softmax;
+
+typedef void st_cpu_tile_fn(st_cpu_softmax *softmax, const float *tile, uint32_t count,
+                            uint32_t width);
 
 typedef struct {
     const char *name;
@@ -47,10 +51,9 @@ typedef struct {
     /* The RMS norm of a row from `widen`. */
     void (*normalize)(float *row, const float *gain, float epsilon, uint32_t width);
     void (*multiply)(st_dtype dtype, const st_cpu_product *product);
-    /* Takes in the first `count` of keys and values[ST_CPU_KEY_TILE][width], where `width` is a
-     * multiple of the lanes. The rest may hold anything. */
-    void (*attend)(st_cpu_softmax *softmax, const float *keys, const float *values, uint32_t count,
-                   uint32_t width);
+    /* These two take in the first `count` of a tile's keys, and then of its values. Each is
+     * [ST_CPU_KEY_TILE][width], in whole vectors, and the rest of it may hold anything. */
+    st_cpu_tile_fn *take_keys, *take_values;
 } st_cpu_simd;
 
 /* Where a panel keeps an output among its 2 * lanes. In bf16 the two vectors are interleaved, so

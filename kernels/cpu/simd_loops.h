@@ -20,10 +20,10 @@
 
 enum {
     PANEL = 2 * LANES,
-    STRIP_PANELS = ST_CPU_STRIP / PANEL,
-    /* One or two rows take two panels at once, or they would wait on their own sums. */
-    WIDE_PANELS = STRIP_PANELS > 1 ? 2 : 1,
-    PREFETCH_ELEMENTS = 1024,
+    /* One row reads this many distant panels at once: a core draws more from memory through several
+     * long streams than through one, and the sums do not wait on each other. */
+    STREAMS = 4,
+    PREFETCH_ELEMENTS = 512,
 };
 
 INLINE floats load(const float *from) {
@@ -84,11 +84,26 @@ INLINE void store_halves(st_dtype dtype, uint16_t *to, floats value, uint32_t le
         memcpy(to, tail, left * sizeof *to);
 }
 
+INLINE void widen_rows(st_dtype dtype, float *to, size_t to_stride, const uint16_t *from,
+                       size_t rows, size_t width) {
+    for (size_t row = 0; row < rows; row++, to += to_stride, from += width) {
+        size_t i = 0;
+        for (; i + 4 * LANES <= width; i += 4 * LANES) {
+            __builtin_prefetch(from + i + 2 * PREFETCH_ELEMENTS);
+            UNROLL (j, 4)
+                store(to + i + j * LANES, load_halves(dtype, from + i + j * LANES, LANES));
+        }
+        for (; i < width; i += LANES)
+            store(to + i, load_halves(dtype, from + i, width - i));
+    }
+}
+
 TARGET void widen(st_dtype dtype, float *to, size_t to_stride, const uint16_t *from, uint32_t rows,
                   uint32_t width) {
-    for (uint32_t row = 0; row < rows; row++, to += to_stride, from += width)
-        for (uint32_t i = 0; i < width; i += LANES)
-            store(to + i, load_halves(dtype, from + i, width - i));
+    if (dtype == ST_DTYPE_BF16)
+        widen_rows(ST_DTYPE_BF16, to, to_stride, from, rows, width);
+    else
+        widen_rows(ST_DTYPE_FP16, to, to_stride, from, rows, width);
 }
 
 TARGET void narrow(st_dtype dtype, uint16_t *to, const float *from, uint32_t width) {
@@ -133,24 +148,30 @@ INLINE void load_panel_row(st_dtype dtype, floats pair[2], const uint16_t *from)
     }
 }
 
+typedef struct {
+    size_t row, panel;
+    size_t panel_step; /* between the panels that it takes at once */
+    /* What to fetch meanwhile: from this far past its weights, and this much for each of depth. */
+    size_t ahead, ahead_step;
+} tile;
+
 /* `dtype`, `rows` and `panels` are constants wherever this is inlined. */
 INLINE void multiply_tile(st_dtype dtype, size_t rows, size_t panels, const st_cpu_product *product,
-                          size_t first_row, size_t first_panel) {
+                          tile at) {
     const size_t depth = product->depth, in_stride = product->in_stride;
-    const float *in = product->in + first_row * in_stride;
-    const uint16_t *weights = product->weights + first_panel * depth * PANEL;
-    floats sums[TILE_ROWS][2 * WIDE_PANELS];
-    UNROLL (row, rows) {
-        UNROLL (i, 2 * panels) {
-            sums[row][i] = load(product->biases + first_panel * PANEL + i * LANES);
-        }
-    }
+    const float *in = product->in + at.row * in_stride;
+    const uint16_t *weights = product->weights + at.panel * depth * PANEL;
+    floats sums[TILE_ROWS][2 * STREAMS];
+    UNROLL (row, rows)
+        UNROLL (i, 2 * panels)
+            sums[row][i] =
+                load(product->biases + (at.panel + i / 2 * at.panel_step) * PANEL + i % 2 * LANES);
     for (size_t k = 0; k < depth; k++) {
         UNROLL (panel, panels) {
-            const uint16_t *at = weights + (panel * depth + k) * PANEL;
+            const uint16_t *stream = weights + panel * at.panel_step * depth * PANEL;
             floats pair[2];
-            __builtin_prefetch(at + PREFETCH_ELEMENTS);
-            load_panel_row(dtype, pair, at);
+            __builtin_prefetch(stream + at.ahead + k * at.ahead_step, 0, 2);
+            load_panel_row(dtype, pair, stream + k * PANEL);
             UNROLL (row, rows) {
                 floats x = splat(in[row * in_stride + k]);
                 sums[row][2 * panel] = fused(x, pair[0], sums[row][2 * panel]);
@@ -159,40 +180,60 @@ INLINE void multiply_tile(st_dtype dtype, size_t rows, size_t panels, const st_c
         }
     }
     UNROLL (row, rows) {
-        float *out = product->out + (first_row + row) * product->out_stride + first_panel * PANEL;
+        float *out = product->out + (at.row + row) * product->out_stride;
         UNROLL (i, 2 * panels)
-            store(out + i * LANES, sums[row][i]);
+            store(out + (at.panel + i / 2 * at.panel_step) * PANEL + i % 2 * LANES, sums[row][i]);
     }
 }
 
-INLINE void multiply_rows(st_dtype dtype, size_t rows, const st_cpu_product *product,
-                          size_t first_row) {
-    size_t panels = rows <= 2 ? WIDE_PANELS : 1;
-    for (size_t panel = 0; panel < STRIP_PANELS; panel += panels)
-        multiply_tile(dtype, rows, panels, product, first_row, panel);
+/* Takes as many of the panels from `first` as divide among the streams, and returns the next. */
+INLINE size_t multiply_streams(st_dtype dtype, size_t rows, size_t streams,
+                               const st_cpu_product *product, size_t first, size_t end) {
+    size_t each = (end - first) / streams;
+    for (size_t panel = first; panel < first + each; panel++)
+        multiply_tile(dtype, rows, streams, product,
+                      (tile){0, panel, each, PREFETCH_ELEMENTS, PANEL});
+    return first + each * streams;
 }
 
-INLINE void multiply_strip(st_dtype dtype, const st_cpu_product *product) {
-    size_t row = 0, rows = product->rows;
-    for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
-        multiply_rows(dtype, TILE_ROWS, product, row);
-    if (row + 4 <= rows) {
-        multiply_rows(dtype, 4, product, row);
-        row += 4;
+/* Each tile of rows fetches its share of the next panel, so that memory and arithmetic overlap. */
+INLINE void multiply_panel(st_dtype dtype, const st_cpu_product *product, size_t panel) {
+    size_t rows = product->rows, depth = product->depth;
+    tile at = {0, panel, 0, depth * PANEL, ST_CEIL_DIV(PANEL, ST_CEIL_DIV(rows, TILE_ROWS))};
+    for (; at.row + TILE_ROWS <= rows; at.row += TILE_ROWS) {
+        multiply_tile(dtype, TILE_ROWS, 1, product, at);
+        if (at.ahead < 2 * depth * PANEL)
+            at.ahead += depth * at.ahead_step;
     }
-    if (rows - row == 3)
-        multiply_rows(dtype, 3, product, row);
-    else if (rows - row == 2)
-        multiply_rows(dtype, 2, product, row);
-    else if (rows - row == 1)
-        multiply_rows(dtype, 1, product, row);
+    if (at.row + 4 <= rows) {
+        multiply_tile(dtype, 4, 1, product, at);
+        at.row += 4;
+    }
+    if (rows - at.row == 3)
+        multiply_tile(dtype, 3, 1, product, at);
+    else if (rows - at.row == 2)
+        multiply_tile(dtype, 2, 1, product, at);
+    else if (rows - at.row == 1)
+        multiply_tile(dtype, 1, 1, product, at);
+}
+
+INLINE void multiply_strips(st_dtype dtype, const st_cpu_product *product) {
+    size_t panel = 0, end = product->strips * (ST_CPU_STRIP / PANEL);
+    if (product->rows == 1) {
+        panel = multiply_streams(dtype, 1, STREAMS, product, panel, end);
+        panel = multiply_streams(dtype, 1, STREAMS / 2, product, panel, end);
+    } else if (product->rows == 2) {
+        panel = multiply_streams(dtype, 2, STREAMS / 2, product, panel, end);
+    }
+    for (; panel < end; panel++)
+        multiply_panel(dtype, product, panel);
 }
 
 TARGET void multiply(st_dtype dtype, const st_cpu_product *product) {
     if (dtype == ST_DTYPE_BF16)
-        multiply_strip(ST_DTYPE_BF16, product);
+        multiply_strips(ST_DTYPE_BF16, product);
     else
-        multiply_strip(ST_DTYPE_FP16, product);
+        multiply_strips(ST_DTYPE_FP16, product);
 }
 
 /* Attention. */
@@ -211,8 +252,10 @@ INLINE floats score_keys(const float *query, const float *keys, size_t width) {
     return sum_each(sums);
 }
 
-/* Turns scores into weights. Returns what the earlier sums must be multiplied by. */
-INLINE float weigh_scores(st_cpu_softmax *softmax, float *scores, uint32_t count) {
+TARGET void take_keys(st_cpu_softmax *softmax, const float *keys, uint32_t count, uint32_t width) {
+    float *scores = softmax->weights;
+    for (size_t key = 0; key < count; key += LANES)
+        store(scores + key, score_keys(softmax->query, keys + key * width, width));
     for (uint32_t key = count; key % LANES != 0; key++)
         scores[key] = -INFINITY;
     floats highs = splat(softmax->highest), totals = splat(0);
@@ -226,10 +269,9 @@ INLINE float weigh_scores(st_cpu_softmax *softmax, float *scores, uint32_t count
         store(scores + key, weights);
         totals += weights;
     }
-    float fade = exponential(splat(softmax->highest - highest))[0];
+    softmax->fade = exponential(splat(softmax->highest - highest))[0];
     softmax->highest = highest;
-    softmax->total = softmax->total * fade + sum_lanes(totals);
-    return fade;
+    softmax->total = softmax->total * softmax->fade + sum_lanes(totals);
 }
 
 /* `vectors` is a constant wherever this is inlined. */
@@ -248,12 +290,9 @@ INLINE void add_values(size_t vectors, float *out, float fade, const float *weig
         store(out + i * LANES, sums[i]);
 }
 
-TARGET void attend(st_cpu_softmax *softmax, const float *keys, const float *values, uint32_t count,
-                   uint32_t width) {
-    float weights[ST_CPU_KEY_TILE];
-    for (size_t key = 0; key < count; key += LANES)
-        store(weights + key, score_keys(softmax->query, keys + key * width, width));
-    float fade = weigh_scores(softmax, weights, count);
+TARGET void take_values(st_cpu_softmax *softmax, const float *values, uint32_t count,
+                        uint32_t width) {
+    const float *weights = softmax->weights, fade = softmax->fade;
     uint32_t i = 0;
     for (; i + 8 * LANES <= width; i += 8 * LANES)
         add_values(8, softmax->sums + i, fade, weights, values + i, count, width);
@@ -264,4 +303,7 @@ TARGET void attend(st_cpu_softmax *softmax, const float *keys, const float *valu
 }
 
 #define SIMD_TABLE(name, supported)                                                                \
-    { name, LANES, supported, widen, narrow, add, gate, normalize, multiply, attend }
+    {                                                                                              \
+        name, LANES, supported, widen, narrow, add, gate, normalize, multiply, take_keys,          \
+            take_values                                                                            \
+    }

@@ -28,7 +28,7 @@ static bool allocate_scratch(st_cpu_step *step, st_error *error) {
     step->sum_stride = row_stride(ST_MAX(spec->hidden, widest_out));
     step->head_width = ST_ROUND_UP(spec->head_dim, step->device->simd->lanes);
     size_t rows = ST_MIN(spec->max_rows, ST_CPU_ROW_BLOCK);
-    size_t heads = (size_t)step->device->threads * 2 * (ST_CPU_KEY_TILE + ST_CPU_QUERY_BLOCK);
+    size_t heads = (size_t)step->device->threads * (ST_CPU_KEY_TILE + 2 * ST_CPU_QUERY_BLOCK);
     step->inputs = zeroed_floats(rows * step->input_stride, error);
     step->sums = zeroed_floats(rows * step->sum_stride, error);
     step->attention = zeroed_floats(heads * step->head_width, error);

@@ -36,7 +36,7 @@ typedef struct {
     size_t input_stride, sum_stride;
 
     uint32_t head_width;     /* head_dim, in whole vectors */
-    float *attention;        /* [threads][2 * (ST_CPU_KEY_TILE + ST_CPU_QUERY_BLOCK)][head_width] */
+    float *attention;        /* [threads][ST_CPU_KEY_TILE + 2 * ST_CPU_QUERY_BLOCK][head_width] */
     uint32_t *attention_end; /* for each sequence, the tasks up to and with its own */
 } st_cpu_step;
 
