@@ -11,7 +11,6 @@ MAKEFLAGS += -j$(shell nproc)
 endif
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
-.SECONDARY:
 .SECONDEXPANSION:
 .PHONY: all run bench bundle clean help FORCE
 
@@ -71,11 +70,13 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/flags/c | $(DEPS)/build.ok
 	@mkdir -p $(@D)
 	$(call say,cc,$<) $(COMPILE) -MMD -MP -c -o $@ $<
 
-# The list of members is recorded, so that a deleted source leaves its archive.
-$(BUILD)/lib/%.members: FORCE
+# Each folder's list of objects is recorded, so that a deleted source leaves what it was part of.
+$(BUILD)/flags/%.members: FORCE
 	@$(call record,$(call objects,$*) $(EXTRA_$*))
 
-$(BUILD)/lib/%.a: $$(call objects,$$*) $$(EXTRA_$$*) $(BUILD)/lib/%.members
+$(call archives,$(FOLDERS)): $(BUILD)/lib/%.a: $$(call objects,$$*) $$(EXTRA_$$*) \
+    $(BUILD)/flags/%.members
+	@mkdir -p $(@D)
 	@rm -f $@ && $(AR) rcs $@ $(filter %.o,$^)
 
 $(BUILD)/stserve: $(BUILD)/obj/server/main.o $(call archives,server $(USES_engine))

@@ -15,7 +15,7 @@ lint:
 	    BUILD=$(if $(filter 1,$(WERROR)),$(BUILD),$(BUILD)/lint)
 
 lint-all: lint-format lint-includes lint-shell lint-python \
-    $(patsubst %.cu,$(BUILD)/obj/%.o,$(filter %.cu,$(COMPILED_FILES))) \
+    $(patsubst %,$(BUILD)/obj/%.o,$(basename $(COMPILED_FILES))) \
     $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(COMPILED_FILES)))
 
 # The object stands for the source and every header that it includes.

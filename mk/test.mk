@@ -6,9 +6,10 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 
 $(foreach folder,$(FOLDERS),$(call objects,tests/$(folder))): | $(DEPS)/test.ok
 
-$(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*))
+$(SUITES): $(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*)) \
+    $(BUILD)/flags/tests/%.members
 	@mkdir -p $(@D)
-	$(call say,link,$@) $(LINK) -o $@ $^ -lcriterion $(LIBS)
+	$(call say,link,$@) $(LINK) -o $@ $(filter %.o %.a,$^) -lcriterion $(LIBS)
 
 # A plain program, through which pytest compares models/ with Hugging Face's libraries.
 $(BUILD)/tests/probe: $(BUILD)/obj/tests/oracle/probe.o $(call archives,$(USES_models))
