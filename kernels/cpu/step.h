@@ -55,8 +55,8 @@ static inline uint16_t *st_cpu_step_key(const st_cpu_step *step, const st_kv_cac
 }
 
 st_step *st_cpu_step_create(st_device *device, const st_step_spec *spec, st_error *error);
-void st_cpu_step_free(st_step *step);
-st_step_shape st_cpu_step_load(st_step *step, const st_batch_sequence *sequences, uint32_t count);
+void st_cpu_step_free(st_step *handle);
+st_step_shape st_cpu_step_load(st_step *handle, const st_batch_sequence *sequences, uint32_t count);
 void st_cpu_step_record(st_step *step, st_forward_fn *forward, void *context);
 void st_cpu_step_run(st_step *step, st_forward_fn *forward, void *context);
 
