@@ -65,13 +65,21 @@ static void decompose(st_str text, utf8proc_option_t form, characters *out) {
     }
 }
 
+static void compose(utf8proc_int32_t *items, size_t count, utf8proc_option_t form, st_buf *out) {
+    utf8proc_ssize_t left = utf8proc_normalize_utf32(items, (utf8proc_ssize_t)count, form);
+    for (utf8proc_ssize_t i = 0; i < left; i++)
+        st_utf8_append(out, (uint32_t)items[i]);
+}
+
+/* utf8proc would let a Hangul syllable swallow U+11A7, which joins nothing; so it starts afresh. */
 static void normalize(st_str text, utf8proc_option_t form, characters *scratch, st_buf *out) {
     scratch->count = 0;
     decompose(text, form, scratch);
-    utf8proc_ssize_t count =
-        utf8proc_normalize_utf32(scratch->items, (utf8proc_ssize_t)scratch->count, form);
-    for (utf8proc_ssize_t i = 0; i < count; i++)
-        st_utf8_append(out, (uint32_t)scratch->items[i]);
+    for (size_t start = 0, end = 1; start < scratch->count; start = end++) {
+        while (end < scratch->count && scratch->items[end] != 0x11A7)
+            end++;
+        compose(scratch->items + start, end - start, form, out);
+    }
 }
 
 /* ASCII is the same in every form, and joins nothing before it. So only each run of other

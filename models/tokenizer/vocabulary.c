@@ -2,7 +2,10 @@
 
 #include <stdlib.h>
 
-enum { MAX_TOKENS = 1 << 22 };
+#include "base/random.h"
+
+/* A slot is 0, or id + 1 under the top bits of the hash, which spare most comparisons. */
+enum { MAX_TOKENS = 1 << 22, TOKEN_MASK = 2 * MAX_TOKENS - 1 };
 
 size_t st_table_slots(size_t count) {
     size_t slots = 8;
@@ -16,31 +19,40 @@ st_str st_vocabulary_spelling(const st_vocabulary *vocabulary, int32_t token) {
     return (st_str){vocabulary->text.data + span.offset, span.length};
 }
 
-/* The slot that holds `spelling`, or the empty one where it belongs. */
-static uint32_t *find_slot(const st_vocabulary *vocabulary, st_str spelling) {
+static uint64_t hash_of(st_str spelling) {
     uint64_t hash = 0;
     for (size_t i = 0; i < spelling.length; i++)
         hash = (hash + (unsigned char)spelling.data[i] + 1) * 0x9E3779B97F4A7C15ULL;
-    for (size_t at = (hash ^ hash >> 29) * 0x9E3779B97F4A7C15ULL >> 32;; at++) {
+    return st_random_bits(hash, 0);
+}
+
+static int32_t token_in(uint32_t slot) {
+    return (int32_t)(slot & TOKEN_MASK) - 1;
+}
+
+/* The slot that holds `spelling`, or the empty one where it belongs. */
+static uint32_t *find_slot(const st_vocabulary *vocabulary, st_str spelling, uint64_t hash) {
+    for (size_t at = hash >> 32;; at++) {
         uint32_t *slot = &vocabulary->slots[at & vocabulary->slot_mask];
-        if (!*slot ||
-            st_str_equal(st_vocabulary_spelling(vocabulary, (int32_t)*slot - 1), spelling))
+        if (!*slot || ((*slot ^ (uint32_t)hash) <= TOKEN_MASK &&
+                       st_str_equal(st_vocabulary_spelling(vocabulary, token_in(*slot)), spelling)))
             return slot;
     }
 }
 
 int32_t st_vocabulary_find(const st_vocabulary *vocabulary, st_str spelling) {
-    return (int32_t)*find_slot(vocabulary, spelling) - 1;
+    return token_in(*find_slot(vocabulary, spelling, hash_of(spelling)));
 }
 
 static bool add(st_vocabulary *vocabulary, st_str spelling, int64_t token) {
-    uint32_t *slot = find_slot(vocabulary, spelling);
+    uint64_t hash = hash_of(spelling);
+    uint32_t *slot = find_slot(vocabulary, spelling, hash);
     if (*slot || vocabulary->spellings[token].length)
         return false;
     vocabulary->spellings[token] =
         (st_span){(uint32_t)vocabulary->text.length, (uint32_t)spelling.length};
     st_buf_append_str(&vocabulary->text, spelling);
-    *slot = (uint32_t)token + 1;
+    *slot = ((uint32_t)hash & ~(uint32_t)TOKEN_MASK) | ((uint32_t)token + 1);
     return true;
 }
 

@@ -15,7 +15,7 @@ typedef struct {
     st_span *spellings; /* within `text`; empty for an id that is not used */
     uint32_t size;      /* one more than the highest id */
     uint32_t count;     /* of tokens */
-    uint32_t *slots;    /* a hash table of id + 1 */
+    uint32_t *slots;    /* a hash table */
     size_t slot_mask;
 } st_vocabulary;
 

@@ -15,49 +15,14 @@ from tiny_model import tokenizer_json
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 tokenizers = pytest.importorskip("tokenizers")
 
-WORDS = [
-    *("the", "cat", "The", "one", "three", "tokenization", "HTTPServer", "snake_case", "ing"),
-    *("'s", "'S", "'ll", "'RE", "'ſ", "n't", "12345", "3.14", "٣٤", "Ⅷ", "½", "...", "->", "();"),
-    *(
-        "naïve",
-        "e\u0301",
-        "a\u0323\u0307",
-        "q\u0307\u0323",
-        "ﬁ",
-        "Å",
-        "\u212b",
-        "\ufdfa",
-        "▁",
-        "▁▁",
-    ),
-    *(
-        "Привет",
-        "你好",
-        "こんにちは",
-        "한국어",
-        "\u1112\u1161\u11ab",
-        "नमस्ते",
-        "مرحبا",
-        "สวัสดี",
-        "ß",
-        "İ",
-    ),
-    *(
-        "😀",
-        "👩‍👩‍👧",
-        "🇫🇷",
-        "❤️",
-        "\ufffd",
-        "\ufeff",
-        "\0",
-        "\x7f",
-        "\xad",
-        "<0x41>",
-        "Ġ",
-        "<",
-        "<|",
-    ),
+SAMPLES = [
+    "the cat The one three tokenization HTTPServer snake_case ing 's 'S 'll 'RE 'ſ n't",
+    "12345 3.14 ٣٤ Ⅷ ½ ... -> (); ▁ ▁▁ <0x41> Ġ < <| \ufffd \ufeff \0 \x7f \xad",
+    "naïve e\u0301 a\u0323\u0307 q\u0307\u0323 ﬁ Å \u212b \ufdfa \u1112\u1161\u11ab 가\u11a7",
+    "Привет 你好 こんにちは 한국어 नमस्ते مرحبا สวัสดี ß İ",
+    "😀 👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f",
 ]
+WORDS = " ".join(SAMPLES).split(" ")
 SPACES = [" "] * 12 + ["  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n ", "\x0b", "\x1c", "\x85"]
 SPACES += ["\xa0", "\u180e", "\u2003", "\u200b", "\u2028", "\u3000"]
 # Blocks that have not changed between the Unicode versions of the two sides' libraries.

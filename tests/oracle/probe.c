@@ -8,9 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/json.h"
 #include "models/hub.h"
 #include "models/model.h"
@@ -79,19 +79,22 @@ static double resident_bytes(void) {
     return bytes;
 }
 
+static double processor_s(void) {
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
 static void time_tokenizer(const char *folder, st_buf *out) {
-    double before = resident_bytes(), start = st_clock_monotonic_s();
+    double before = resident_bytes(), start = processor_s();
     st_tokenizer *tokenizer = st_tokenizer_load(folder, &error);
-    double load_s = st_clock_monotonic_s() - start;
+    double load_s = processor_s() - start;
     require(tokenizer);
     st_buf_printf(out, "{\"load_s\":%g,\"bytes\":%.0f,", load_s, resident_bytes() - before);
     st_buf text = {0};
     st_tokens tokens = {0};
     require(st_buf_read_file(&text, "/dev/stdin", 1 << 30, &error));
-    start = st_clock_monotonic_s();
+    start = processor_s();
     require(st_tokenizer_encode(tokenizer, st_buf_str(&text), false, &tokens, &error));
-    st_buf_printf(out, "\"encode_s\":%g,\"tokens\":%zu}\n", st_clock_monotonic_s() - start,
-                  tokens.count);
+    st_buf_printf(out, "\"encode_s\":%g,\"tokens\":%zu}\n", processor_s() - start, tokens.count);
     free(tokens.items);
     st_buf_free(&text);
     st_tokenizer_free(tokenizer);

@@ -27,7 +27,6 @@ from harness import TIMEOUT_S, Server
 from tiers import DEVICE_TIERS, server_config
 
 BLOCK_TOKENS = 64
-SHORT_PROMPT = 100  # at most
 LEAST_REQUESTS = 4  # a small batch is repeated, since a few tokens would give a noisy mean
 
 
@@ -110,7 +109,8 @@ def plan(vocabulary, options):
 
     for batch in options.batches:
         count = batch * -(-LEAST_REQUESTS // batch)
-        lengths = [generator.randint(1, SHORT_PROMPT) for _ in range(count)]
+        # Most are short, so that the last is read before the first has ended.
+        lengths = [generator.randint(1, 20 if index % 8 else 300) for index in range(count)]
         yield f"batch of {batch}", batch, requests(lengths)
     if options.long:
         yield "long, alone", 1, requests(options.long)

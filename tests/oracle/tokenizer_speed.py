@@ -1,4 +1,4 @@
-"""Times our tokenizer beside `tokenizers`, each on one thread, on this project's docs and code.
+"""Times our tokenizer beside `tokenizers`, in processor time, on this project's docs and code.
 
 usage: tokenizer_speed.py FOLDER...   (each holds a tokenizer.json; `make build/tests/probe` first)
 """
@@ -23,9 +23,9 @@ def compare(folder, kind, text):
     ours = [probe("time", folder, text)[0] for _ in range(ROUNDS)]
     reference, seconds = Tokenizer.from_file(f"{folder}/tokenizer.json"), []
     for _ in range(ROUNDS):
-        start = time.perf_counter()
+        start = time.process_time()
         (encoded,) = reference.encode_batch_fast([text], add_special_tokens=False)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     assert len(encoded) == ours[0]["tokens"]
     megabytes = len(text.encode()) / 1e6
     print(
