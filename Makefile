@@ -21,6 +21,7 @@ make          Build $(BUILD)/stserve and $(BUILD)/stctl, getting what is missing
 make run      Serve a small chat model; MODEL=, CONFIG= and ARGS= change that
 make test     Run every test that this machine can, plain and under ASan and UBSan
 make lint     Check warnings, format and style; FILES= checks only those
+make fuzz-X   Run the fuzz target tests/fuzz/X.c for FUZZ_SECONDS=600
 make format   Format the sources
 make bench    Time the server beside PyTorch on a GPU; ARGS=--help lists the options
 make bundle   Copy the programs and their libraries to $(BUILD)/bundle, for another machine
@@ -61,7 +62,7 @@ archives = $(patsubst %,$(BUILD)/lib/%.a,$(1))
 # Writes a line to the target only if it differs, so that a change of flags rebuilds what it must.
 record = mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call quote,$(1)) >$@
 
-include mk/cuda.mk mk/deps.mk mk/test.mk mk/lint.mk
+include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk
 
 $(BUILD)/flags/c: FORCE
 	@$(call record,$(COMPILE) $(LDFLAGS))
@@ -110,4 +111,4 @@ $(BUILD)/bundle/%: $(BUILD)/% tools/bundle.sh
 	$(call say,bundle,$@) tools/bundle.sh $< $@
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize bundle stserve stctl bench-kernels)
+	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize fuzz bundle stserve stctl bench-kernels)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: get-packages.sh build|test|python|lint DEPS_FOLDER
+# Usage: get-packages.sh build|test|python|lint|fuzz DEPS_FOLDER
 # Looks for each thing that the group needs. Installs the missing ones with apt, as root or through
 # sudo; where it cannot, it says what to install.
 set -eu
@@ -45,6 +45,13 @@ look() {
         need_command clang-format clang-format
         need_command clang-tidy clang-tidy
         need_command shellcheck shellcheck
+        ;;
+    fuzz)
+        need_command clang clang
+        need_command python3 python3
+        printf 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+            clang -fsanitize=fuzzer,address -x c -o "$deps/fuzzer-check" - 2>/dev/null ||
+            missing="$missing libclang-rt-dev"
         ;;
     *)
         echo "get-packages.sh: there is no group called $group" >&2
