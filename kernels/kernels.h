@@ -20,22 +20,36 @@ typedef struct st_sampler st_sampler; /* for each slot: the last token, penalty 
 /* The most steps that may be queued and unfinished, counting the one being queued. */
 enum { ST_STEPS_IN_FLIGHT = 2 };
 
-/* A linear layer, with the RMS norm that comes before it, if any. */
+/* A linear layer, with the norm that comes before it, if any. With no parts it is a norm alone. */
 typedef struct {
     st_tensor parts[3];  /* stacked by rows: {query, key, value}, {gate, up}, or just one */
     st_tensor biases[3]; /* for all parts or for none */
     uint32_t part_count;
     st_tensor norm; /* its gain; no rows for none */
     float norm_epsilon;
-    bool embedding; /* `embed` will read it too */
+    bool embedding;      /* `embed` or `add_positions` will read it too */
+    bool norm_centered;  /* a layer norm, which takes the mean off first; otherwise an RMS norm */
+    st_tensor norm_bias; /* of a layer norm; may be absent */
+    /* For `project_qkv`: gains of RMS norms over each head, after the bias and before rotating,
+     * with `norm_epsilon`. Both or neither. */
+    st_tensor query_norm, key_norm;
 } st_matrix_spec;
+
+typedef enum {
+    ST_ACTIVATION_NONE,
+    ST_ACTIVATION_RELU,
+    ST_ACTIVATION_GELU,
+    ST_ACTIVATION_GELU_TANH,
+} st_activation;
 
 /* Everything that bounds a step. Widths are multiples of 8. */
 typedef struct {
     uint32_t max_rows, max_sequences, max_outputs, max_context;
     uint32_t hidden, intermediate, vocabulary, heads, kv_heads, head_dim, block_tokens;
-    const float *rope_frequencies; /* head_dim / 2 of them; angles are fp32 products */
+    const float
+        *rope_frequencies; /* head_dim / 2 of them; angles are fp32 products; 0 rotates nothing */
     float rope_magnitude;
+    uint32_t window; /* for `attend_window`: the keys that a query sees, its own included */
 } st_step_spec;
 
 /* One sequence's part in a step. Its rows follow those of the sequence before it. */
@@ -116,8 +130,10 @@ typedef struct {
     /* Calls `forward` with the loaded batch's shape, or replays its recording. */
     void (*step_run)(st_step *step, st_forward_fn *forward, void *context);
 
-    /* x[rows][hidden] = the table's row for each token. */
+    /* x[rows][the table's width] = the table's row for each token. */
     void (*embed)(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler);
+    /* x[rows][hidden] += the table's row at `first` + each token's position. */
+    void (*add_positions)(st_step *step, void *x, const st_matrix *table, uint32_t first);
     /* Projects norm(x), rotates queries and keys, and writes keys and values to the cache. */
     void (*project_qkv)(st_step *step, void *queries, const st_kv_cache *cache, uint32_t layer,
                         const void *x, const st_matrix *qkv);
@@ -125,8 +141,16 @@ typedef struct {
      */
     void (*attend)(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
                    uint32_t layer);
+    /* The same within the spec's window, which is not 0. Keys and values before it are finite. */
+    void (*attend_window)(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                          uint32_t layer);
     /* out[outputs][width] = the rows of in[rows][width] that need logits. */
     void (*gather_outputs)(st_step *step, void *out, const void *in, uint32_t width);
+    /* x = norm(x), in place. */
+    void (*normalize)(st_step *step, void *x, const st_matrix *norm, uint32_t rows);
+    /* out = activation(norm(x) · Wᵀ), where `out` is not `x`. */
+    void (*project)(st_step *step, void *out, const void *x, const st_matrix *matrix,
+                    st_activation activation, uint32_t rows);
     /* x += in · Wᵀ */
     void (*project_add)(st_step *step, void *x, const void *in, const st_matrix *matrix,
                         uint32_t rows);

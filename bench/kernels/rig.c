@@ -203,9 +203,20 @@ double rig_time_ms(rig *r, uint32_t stages, const rig_group *groups, uint32_t gr
     float frequencies[64];
     for (uint32_t i = 0; i < s->head_dim / 2; i++)
         frequencies[i] = powf(500000.0F, -2.0F * (float)i / (float)s->head_dim);
-    st_step_spec spec = {b->rows,         b->count,      b->count, b->longest,  s->hidden,
-                         s->intermediate, s->vocabulary, s->heads, s->kv_heads, s->head_dim,
-                         BLOCK_TOKENS,    frequencies,   1};
+    st_step_spec spec = {b->rows,
+                         b->count,
+                         b->count,
+                         b->longest,
+                         s->hidden,
+                         s->intermediate,
+                         s->vocabulary,
+                         s->heads,
+                         s->kv_heads,
+                         s->head_dim,
+                         BLOCK_TOKENS,
+                         frequencies,
+                         1,
+                         0};
     r->step = need(r, r->kernels->step_create(r->device, &spec, &r->error));
     if (b->rows == b->count)
         r->kernels->step_record(r->step, forward, r);
