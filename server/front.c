@@ -149,6 +149,8 @@ static void begin_step(front_state *front, start_step step) {
 }
 
 static bool load_tokenizer(front_state *front, st_error *error) {
+    /* libcrypto sets itself up on first use, which no request should wait for. */
+    st_block_namer_free(st_block_namer_create(&front->served.cache_key));
     front->served.tokenizer = st_tokenizer_load(front->served.folder, error);
     return front->served.tokenizer;
 }
@@ -272,7 +274,10 @@ int st_front_run(st_config *config, st_gpu_counter count_gpus, st_error *error) 
     signal(SIGPIPE, SIG_IGN);
     if (st_config_needs_gpu_count(config) && !st_gpu_probe_start(&front.probe, count_gpus, error))
         return ST_EXIT_FAILURE;
-    int status = uv_loop_init(&front.loop);
+    st_cache_key *key = &front.served.cache_key;
+    int status = uv_random(NULL, NULL, key->bytes, sizeof key->bytes, 0, NULL);
+    if (status == 0)
+        status = uv_loop_init(&front.loop);
     if (status != 0) {
         st_error_set(error, "cannot start the event loop: %s", uv_strerror(status));
         return ST_EXIT_FAILURE;

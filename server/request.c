@@ -32,12 +32,27 @@ void st_request_free(st_request *request) {
     }
     for (size_t i = 0; i < request->stops.count; i++)
         free((char *)request->stops.items[i].data);
+    st_buf_free(&request->cache_salt);
+    free(request->names);
     free(request->choices);
     free(request->stops.items);
     free(request->stop_tokens.items);
     free(request->biases.items);
     free(request->prompt.items);
     free(request);
+}
+
+void st_request_name_blocks(st_request *request, const st_config *config,
+                            const st_served_model *served) {
+    if (!config->cache.prefix_reuse)
+        return;
+    st_block_namer *namer = st_block_namer_create(&served->cache_key);
+    request->root = st_block_namer_root(namer, st_buf_str(&request->cache_salt));
+    request->name_count = (uint32_t)(request->prompt.count / config->cache.block_tokens);
+    request->names = st_alloc(request->name_count, sizeof *request->names);
+    st_block_namer_chain(namer, request->root, request->prompt.items, config->cache.block_tokens,
+                         request->name_count, request->names);
+    st_block_namer_free(namer);
 }
 
 void st_request_open(st_request *request) {

@@ -2,9 +2,10 @@
  * The two together are enough to resume any of its sequences on any worker. */
 #pragma once
 
+#include "base/config.h"
 #include "models/tokenizer/completion.h"
-#include "models/tokenizer/tokenizer.h"
 #include "server/failure.h"
+#include "server/served_model.h"
 #include "wire/messages.h"
 
 typedef struct st_request st_request;
@@ -60,6 +61,11 @@ struct st_request {
     ST_VECTOR(st_logit_bias) biases;
     st_tokens stop_tokens;
     ST_VECTOR(st_str) stops; /* owned */
+    st_buf cache_salt;
+
+    st_block_name root, *names; /* of the prompt's full blocks */
+    uint32_t name_count;
+    uint32_t cached_tokens; /* of the prompt, that its first choice did not have to compute */
 
     st_request_listener listener;
     st_choice *choices; /* NULL until it is opened */
@@ -69,6 +75,10 @@ struct st_request {
 /* A request issued now, with a random id and seed, one choice, neutral sampling and no prompt. */
 st_request *st_request_create(void);
 void st_request_free(st_request *request);
+
+/* Names the prompt's blocks, once it and the salt are filled in. Safe on any thread. */
+void st_request_name_blocks(st_request *request, const st_config *config,
+                            const st_served_model *served);
 
 /* Makes its choices, once all that is asked has been filled in. */
 void st_request_open(st_request *request);

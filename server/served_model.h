@@ -2,6 +2,7 @@
  * on any thread, from the moment that requests are taken. */
 #pragma once
 
+#include "base/block_name.h"
 #include "models/model.h"
 #include "models/tokenizer/tokenizer.h"
 
@@ -10,4 +11,5 @@ typedef struct {
     st_model model;
     st_tokenizer *tokenizer;
     uint32_t max_context;
+    st_cache_key cache_key;
 } st_served_model;

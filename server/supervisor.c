@@ -221,7 +221,8 @@ static void on_lost(void *context) {
 }
 
 /* Restarting waits for this, and not for `lost`, so that the old process's memory is free. */
-static void on_ended(void *context, const char *why) {
+static void on_ended(void *context, const char *why, bool crashed) {
+    (void)crashed;
     supervised_worker *worker = context;
     st_supervisor *supervisor = worker->supervisor;
     worker->process = NULL;
@@ -244,7 +245,7 @@ static void start_worker(st_supervisor *supervisor, supervised_worker *worker) {
         supervisor->loop, st_shared_gpu_variables(&nccl, &supervisor->config, worker->key.index),
         (st_worker_watcher){on_message, on_lost, on_ended, worker}, &error);
     if (!worker->process) {
-        on_ended(worker, error.message);
+        on_ended(worker, error.message, false);
         return;
     }
     worker->state = WORKER_LOADING;

@@ -26,7 +26,7 @@ struct st_worker_process {
     st_worker_watcher watcher;
     st_outbox outbox;
     st_message_reader *reader;
-    bool connected, loaded, exited;
+    bool connected, loaded, exited, crashed;
     /* Counted in ticks, not read from a clock, so that a stall of the front's own is not blamed. */
     uint32_t silent_ms;
     st_error why; /* the first cause known */
@@ -51,7 +51,7 @@ static void end_if_over(st_worker_process *process) {
         return;
     uv_close((uv_handle_t *)&process->timer, on_closed);
     uv_close((uv_handle_t *)&process->child, on_closed);
-    process->watcher.ended(process->watcher.context, process->why.message);
+    process->watcher.ended(process->watcher.context, process->why.message, process->crashed);
 }
 
 void st_worker_process_stop(st_worker_process *process) {
@@ -72,9 +72,16 @@ void st_worker_process_kill(st_worker_process *process, const char *why) {
     st_worker_process_stop(process);
 }
 
+static bool is_fault(int signal_number) {
+    return signal_number == SIGSEGV || signal_number == SIGBUS || signal_number == SIGILL ||
+           signal_number == SIGFPE || signal_number == SIGABRT || signal_number == SIGTRAP;
+}
+
 static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
     st_worker_process *process = child->data;
     process->exited = true;
+    if (!process->why.message[0])
+        process->crashed = is_fault(signal_number);
     if (!process->why.message[0] && signal_number)
         st_error_set(&process->why, "it was ended by signal %d (%s)%s", signal_number,
                      strsignal(signal_number),
@@ -105,6 +112,7 @@ static void take_messages(st_worker_process *process) {
             st_worker_process_kill(process, error.message);
         } else if (message.type == ST_MESSAGE_FAILED) {
             st_error_set(&process->why, "%.*s", ST_STR_ARGS(message.failed));
+            process->crashed = true;
             st_worker_process_stop(process);
         } else if (message.type != ST_MESSAGE_HEARTBEAT) {
             process->loaded |= message.type == ST_MESSAGE_LOADED;

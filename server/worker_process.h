@@ -11,8 +11,10 @@ typedef struct st_worker_process st_worker_process;
 /* First any messages, then `lost` once, then `ended` once. None is called from inside a send. */
 typedef struct {
     void (*message)(void *context, const st_message *message);
-    void (*lost)(void *context);                   /* nothing more will be heard from it */
-    void (*ended)(void *context, const char *why); /* it is gone, and so is the handle */
+    void (*lost)(void *context); /* nothing more will be heard from it */
+    /* It is gone, and so is the handle. It `crashed` if the first cause was a fault of its own,
+     * which a request may have provoked: not a kill, a freeze or the loss of another process. */
+    void (*ended)(void *context, const char *why, bool crashed);
     void *context;
 } st_worker_watcher;
 

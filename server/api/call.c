@@ -194,6 +194,8 @@ static void read_body(api_call *call) {
     st_body body = {root, api->config, api->served, &call->failure};
     call->valid = root && call->dialect->read(call->state, &body, call->request, &call->form);
     st_json_free(root);
+    if (call->valid)
+        st_request_name_blocks(call->request, api->config, api->served);
 }
 
 static void read_body_on_pool(uv_work_t *work) {
