@@ -143,6 +143,8 @@ def generate(folder, tier, dtype, works, options):
     pool = max(sum(map(blocks, requests)) for _, _, requests in works)
     config = server_config(tier, ["prefill", "decode"] if options.pair else ["both"], pool)
     config |= {"dtype": dtype, "slo": False, "batch": {"sequences": max(w[1] for w in works)}}
+    if tier == "cpu":  # its default leaves no room to read prompts beside a large batch
+        config["batch"]["rows"] = 2048
     with Server(folder, config) as server:
         assert {worker["backend"] for worker in server.status()["workers"]} == {tier}
         for work, batch, requests in works:
