@@ -60,7 +60,7 @@ void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *r
     while (job->events_reported <= event) {
         job->last_event_epoch_s = fmax(job->last_event_epoch_s, epoch_s);
         ST_PUSH(&report->events,
-                (st_event_report){job->key, job->events_reported++, job->last_event_epoch_s});
+                (st_event_report){job->key, job->events_reported++, job->last_event_epoch_s, 0});
     }
 }
 

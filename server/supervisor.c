@@ -252,7 +252,7 @@ static void start_worker(st_supervisor *supervisor, supervised_worker *worker) {
     st_buf config = {0};
     st_config_write(&supervisor->config, &config);
     st_setup_message setup = {worker->key, st_buf_str(&config),
-                              st_str_from(supervisor->served->folder)};
+                              st_str_from(supervisor->served->folder), supervisor->served->cache_key};
     st_worker_process_send(worker->process,
                            &(st_message){.type = ST_MESSAGE_SETUP, .setup = setup});
     st_buf_free(&config);

@@ -9,7 +9,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are copied as they lie");
 
-enum { MAX_ARRAYS = 4 }; /* in one message */
+enum { MAX_ARRAYS = 8 }; /* in one message */
 
 typedef ST_VECTOR(char) array_memory;
 
@@ -144,7 +144,15 @@ static void code_record(codec *c, st_record *record) {
     for (uint32_t i = 0; i < record->stop_count; i++)
         code_text(c, &stops[i]);
     record->stops = stops;
+    CODE(c, record->root);
+    record->names = code_array(c, record->names, &record->name_count, sizeof(st_block_name));
     c->malformed |= !record_is_sound(record);
+}
+
+static void code_pace(codec *c, st_worker_pace *pace) {
+    CODE(c, pace->prefill_tokens_per_s);
+    CODE(c, pace->slack_tokens_per_s);
+    CODE(c, pace->received_blocks_per_s);
 }
 
 static void code_stats(codec *c, st_worker_stats *stats) {
@@ -157,10 +165,16 @@ static void code_stats(codec *c, st_worker_stats *stats) {
     CODE(c, stats->migrated_sequences);
     CODE(c, stats->migrated_blocks);
     CODE(c, stats->migrated_bytes);
+    CODE(c, stats->flushes);
+    CODE(c, stats->host_blocks);
+    CODE(c, stats->host_blocks_cached);
+    CODE(c, stats->saved_blocks);
+    CODE(c, stats->restored_blocks);
+    code_pace(c, &stats->pace);
 }
 
 static void code_events(codec *c, st_report_message *report) {
-    enum { CODED_BYTES = 21 };
+    enum { CODED_BYTES = 25 };
     st_event_report *events =
         code_count(c, report->events, &report->event_count, sizeof *events, CODED_BYTES);
     for (uint32_t i = 0; i < report->event_count; i++) {
@@ -168,6 +182,7 @@ static void code_events(codec *c, st_report_message *report) {
         code_sequence_key(c, &event.key);
         event.type = code_choice(c, event.type, ST_EVENT_DECODING_BEGIN);
         CODE(c, event.epoch_s);
+        CODE(c, event.cached_tokens);
         if (!c->out)
             events[i] = event;
     }
@@ -195,27 +210,60 @@ static uint64_t code_tokens(codec *c, st_report_message *report) {
     return tops;
 }
 
+static void code_changes(codec *c, st_report_message *report) {
+    enum { CODED_BYTES = 17 };
+    st_block_change *changes =
+        code_count(c, report->changes, &report->change_count, sizeof *changes, CODED_BYTES);
+    for (uint32_t i = 0; i < report->change_count; i++) {
+        st_block_change change = changes[i];
+        CODE(c, change.name);
+        change.tier = code_choice(c, change.tier, ST_TIER_HOST);
+        if (!c->out)
+            changes[i] = change;
+    }
+    report->changes = changes;
+}
+
+static void code_handovers(codec *c, st_report_message *report) {
+    enum { CODED_BYTES = 13 };
+    st_handover_report *handovers =
+        code_count(c, report->handovers, &report->handover_count, sizeof *handovers, CODED_BYTES);
+    for (uint32_t i = 0; i < report->handover_count; i++) {
+        st_handover_report handover = handovers[i];
+        code_sequence_key(c, &handover.key);
+        handover.has_blocks = code_choice(c, handover.has_blocks, true);
+        if (!c->out)
+            handovers[i] = handover;
+    }
+    report->handovers = handovers;
+}
+
 static void code_report(codec *c, st_report_message *report) {
     code_stats(c, &report->stats);
     code_events(c, report);
     uint64_t tops = code_tokens(c, report);
     report->tops = code_array(c, report->tops, &report->top_count, sizeof(st_token_logprob));
     c->malformed |= tops != report->top_count;
+    code_changes(c, report);
+    code_handovers(c, report);
 }
 
 static void code_message(codec *c, st_message *message) {
-    message->type = code_choice(c, message->type, ST_MESSAGE_HEARTBEAT);
+    message->type = code_choice(c, message->type, ST_MESSAGE_FLUSH);
     switch (message->type) {
     case ST_MESSAGE_SETUP:
         code_worker_key(c, &message->setup.worker);
         code_text(c, &message->setup.config);
         code_text(c, &message->setup.model_folder);
+        CODE(c, message->setup.cache_key);
         break;
     case ST_MESSAGE_LOADED:
         code_text(c, &message->loaded.backend);
         code_text(c, &message->loaded.transport);
         code_text(c, &message->loaded.address);
         CODE(c, message->loaded.blocks);
+        CODE(c, message->loaded.ttft_s);
+        code_pace(c, &message->loaded.pace);
         break;
     case ST_MESSAGE_FAILED:
         code_text(c, &message->failed);
@@ -232,6 +280,7 @@ static void code_message(codec *c, st_message *message) {
         code_sequence_key(c, &message->submit.key);
         code_worker_key(c, &message->submit.hand_to);
         code_worker_key(c, &message->submit.take_from);
+        code_worker_key(c, &message->submit.fetch_from);
         code_record(c, &message->submit.record);
         break;
     case ST_MESSAGE_CANCEL:
@@ -240,7 +289,12 @@ static void code_message(codec *c, st_message *message) {
     case ST_MESSAGE_REPORT:
         code_report(c, &message->report);
         break;
+    case ST_MESSAGE_EVACUATE:
+        code_sequence_key(c, &message->evacuate.key);
+        code_worker_key(c, &message->evacuate.to);
+        break;
     case ST_MESSAGE_HEARTBEAT:
+    case ST_MESSAGE_FLUSH:
         break;
     }
 }

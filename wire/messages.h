@@ -2,6 +2,7 @@
  * worker by closing it. Decoding checks every length and count, so a bad frame is an error. */
 #pragma once
 
+#include "base/block_change.h"
 #include "base/sampling.h"
 #include "base/text.h"
 
@@ -29,6 +30,9 @@ typedef struct {
     uint32_t stop_token_count;
     const st_str *stops;
     uint32_t stop_count;
+    st_block_name root;         /* its salt's */
+    const st_block_name *names; /* of its first full blocks; the worker names the rest */
+    uint32_t name_count;
 } st_record;
 
 /* Front to worker, once and first. */
@@ -36,7 +40,15 @@ typedef struct {
     st_worker_key worker;
     st_str config;       /* from st_config_write; the worker is config.workers[worker.index] */
     st_str model_folder; /* on disk by now */
+    st_cache_key cache_key;
 } st_setup_message;
+
+/* How fast a worker goes, by its own measurements. */
+typedef struct {
+    float prefill_tokens_per_s;  /* in large chunks, with nothing decoding */
+    float slack_tokens_per_s;    /* within the TPOT objective, beside what it now decodes */
+    float received_blocks_per_s; /* 0 until some have come */
+} st_worker_pace;
 
 /* Worker to front, once its weights are loaded and its pool is sized. */
 typedef struct {
@@ -44,9 +56,12 @@ typedef struct {
     st_str transport; /* "nccl" or "socket" */
     st_str address;   /* where peers reach it; opaque to the front */
     uint32_t blocks;
+    double ttft_s; /* its objective, or INFINITY */
+    st_worker_pace pace;
 } st_loaded_message;
 
-/* Front to a prefill worker: open a link to this decode worker. It is answered by LINK. */
+/* Front to one worker of a pair: open a link, which carries blocks both ways, to the other. It is
+ * answered by LINK. */
 typedef struct {
     st_worker_key peer;
     st_str address;
@@ -65,12 +80,27 @@ typedef struct {
  *   until that peer has taken them, the link is lost or the sequence is cancelled.
  * - On that token the front submits the record, now one token longer and with the same key, to the
  *   decode worker with `take_from`. If the blocks cannot come, that worker recomputes them.
- * - With neither, the worker runs it to the end, whatever its role. */
+ * - With neither, the worker runs it to the end, whatever its role.
+ * - With `fetch_from`, it first asks that peer for the full blocks that it lacks. */
 typedef struct {
     st_sequence_key key;
     st_worker_key hand_to, take_from;
     st_record record;
+    st_worker_key fetch_from;
 } st_submit_message;
+
+/* Front to worker: give this sequence up to a peer. Unless it ends first, a handover answers. */
+typedef struct {
+    st_sequence_key key;
+    st_worker_key to;
+} st_evacuate_message;
+
+/* The worker makes no more tokens of this sequence. If it `has_blocks` it holds them, as after
+ * `hand_to`. Otherwise it has let go, and what it had written can be fetched from its cache. */
+typedef struct {
+    st_sequence_key key;
+    bool has_blocks;
+} st_handover_report;
 
 typedef enum {
     ST_FINISH_NONE,
@@ -101,6 +131,7 @@ typedef struct {
     st_sequence_key key;
     st_event_type type;
     double epoch_s;
+    uint32_t cached_tokens; /* with CONTEXT_END: those of the prompt that were not computed */
 } st_event_report;
 
 typedef struct {
@@ -108,10 +139,14 @@ typedef struct {
     uint32_t running, waiting;
     uint64_t preemptions;                                         /* since the worker started */
     uint64_t migrated_sequences, migrated_blocks, migrated_bytes; /* received, likewise */
+    uint64_t flushes;
+    uint32_t host_blocks, host_blocks_cached;
+    uint64_t saved_blocks, restored_blocks; /* to and from the host tier */
+    st_worker_pace pace;
 } st_worker_stats;
 
 /* Worker to front: after each step, and whenever the stats have changed without one. Events are
- * applied before tokens. */
+ * applied before tokens, and tokens before handovers. */
 typedef struct {
     st_worker_stats stats;
     const st_event_report *events;
@@ -120,6 +155,10 @@ typedef struct {
     uint32_t token_count;
     const st_token_logprob *tops;
     uint32_t top_count;
+    const st_block_change *changes;
+    uint32_t change_count;
+    const st_handover_report *handovers;
+    uint32_t handover_count;
 } st_report_message;
 
 typedef enum {
@@ -132,6 +171,8 @@ typedef enum {
     ST_MESSAGE_CANCEL, /* front to each worker that may hold the sequence; not answered */
     ST_MESSAGE_REPORT,
     ST_MESSAGE_HEARTBEAT, /* worker to front, every ST_HEARTBEAT_MS from SETUP on, however busy */
+    ST_MESSAGE_EVACUATE,
+    ST_MESSAGE_FLUSH, /* front to worker: drop unreferenced blocks, and count that in the stats */
 } st_message_type;
 
 enum { ST_HEARTBEAT_MS = 500, ST_MAX_FRAME_BYTES = 1 << 28 };
@@ -147,6 +188,7 @@ typedef struct {
         st_submit_message submit;
         st_sequence_key cancel;
         st_report_message report;
+        st_evacuate_message evacuate;
     };
 } st_message;
 

@@ -55,7 +55,7 @@ void stage_open(void) {
     reader = st_message_reader_create();
     thread = st_system_start_thread("worker", run_worker, NULL);
     tell((st_message){ST_MESSAGE_SETUP,
-                      .setup = {WORKER, st_str_from(CONFIG), st_str_from(folder)}});
+                      .setup = {WORKER, st_str_from(CONFIG), st_str_from(folder), {{1}}}});
     HEAR_UNTIL(address.length > 0);
     for (size_t i = 0; i < ST_COUNT(FILES); i++) {
         unlink(paths[i]);
@@ -128,7 +128,7 @@ void submit(st_sequence_key key, st_worker_key hand_to, st_worker_key take_from)
                         .prompt_count = whole->prompt_length,
                         .max_tokens = OUTPUTS,
                         .sampling = {.top_p = 1, .repetition_penalty = 1}};
-    tell((st_message){ST_MESSAGE_SUBMIT, .submit = {key, hand_to, take_from, record}});
+    tell((st_message){ST_MESSAGE_SUBMIT, .submit = {key, hand_to, take_from, record, NOBODY}});
 }
 
 void peer_write(int socket, const void *bytes, size_t length) {

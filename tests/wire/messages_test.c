@@ -8,7 +8,10 @@
 static const int32_t TOKENS[] = {1, 128255, 0, 7}, STOP_TOKENS[] = {2, 9};
 static const st_logit_bias BIASES[] = {{5, -100}, {6, 0.5F}};
 static const st_str STOPS[] = {{"a\0b", 3}, {"\n", 1}};
-static const st_event_report EVENTS[] = {{{3, 1}, ST_EVENT_DECODING_BEGIN, 1798192800.25}};
+static const st_event_report EVENTS[] = {{{3, 1}, ST_EVENT_DECODING_BEGIN, 1798192800.25, 64}};
+static const st_block_name NAMES[] = {{{1, 2}}, {{3, UINT64_MAX}}};
+static const st_block_change CHANGES[] = {{{{5, 6}}, ST_TIER_HOST}};
+static const st_handover_report HANDOVERS[] = {{{8, 9}, true}};
 static const st_token_report REPORTED[] = {{{3, 1}, 17, ST_FINISH_NONE, -0.5F, 2},
                                            {{UINT64_MAX, 2}, -1, ST_FINISH_NOT_FINITE, 0, 0}};
 static const st_token_logprob TOPS[] = {{17, -0.5F}, {18, -1.5F}};
@@ -28,15 +31,30 @@ static const st_message SUBMIT = {
                 STOP_TOKENS,
                 2,
                 STOPS,
-                2}}};
+                2,
+                {{7, 8}},
+                NAMES,
+                2},
+               {9, 10}}};
 static const st_message REPORT = {
     .type = ST_MESSAGE_REPORT,
-    .report = {{1, 2, 3, 4, 5, 6, 7, 8, 1ULL << 40}, EVENTS, 1, REPORTED, 2, TOPS, 2}};
+    .report = {{1, 2, 3, 4, 5, 6, 7, 8, 1ULL << 40, 9, 10, 11, 12, 13, {14, 15, 16}},
+               EVENTS,
+               1,
+               REPORTED,
+               2,
+               TOPS,
+               2,
+               CHANGES,
+               1,
+               HANDOVERS,
+               1}};
 
 static st_buf every_message(void) {
     const st_message messages[] = {
-        {ST_MESSAGE_SETUP, .setup = {{1, 2}, ST_STR("{}"), ST_STR("/models/x")}},
-        {ST_MESSAGE_LOADED, .loaded = {ST_STR("cpu"), ST_STR("socket"), ST_STR("0a1b2"), 900}},
+        {ST_MESSAGE_SETUP, .setup = {{1, 2}, ST_STR("{}"), ST_STR("/models/x"), {{1, 2}}}},
+        {ST_MESSAGE_LOADED,
+         .loaded = {ST_STR("cpu"), ST_STR("socket"), ST_STR("0a1b2"), 900, 0.5, {1, 2, 3}}},
         {ST_MESSAGE_FAILED, .failed = {0}},
         {ST_MESSAGE_CONNECT, .connect = {{1, 2}, ST_STR("0a1b2")}},
         {ST_MESSAGE_LINK, .link = {{1, 2}, true}},
@@ -44,6 +62,8 @@ static st_buf every_message(void) {
         {ST_MESSAGE_CANCEL, .cancel = {7, 8}},
         REPORT,
         {.type = ST_MESSAGE_HEARTBEAT},
+        {ST_MESSAGE_EVACUATE, .evacuate = {{7, 8}, {1, 2}}},
+        {.type = ST_MESSAGE_FLUSH},
     };
     st_buf bytes = {0};
     for (size_t i = 0; i < ST_COUNT(messages); i++)
@@ -98,6 +118,8 @@ Test(messages, a_submit_keeps_every_field) {
     cr_expect(memcmp(record->stop_tokens, STOP_TOKENS, sizeof STOP_TOKENS) == 0);
     cr_expect(record->biases[1].token == 6 && record->biases[1].bias == 0.5F);
     cr_expect(st_str_equal(record->stops[0], STOPS[0]) && st_str_is(record->stops[1], "\n"));
+    cr_expect(submit->fetch_from.index == 9 && record->root.words[1] == 8);
+    cr_expect(record->name_count == 2 && memcmp(record->names, NAMES, sizeof NAMES) == 0);
     cr_expect(draw->seed == (1ULL << 53) + 1 && draw->choice == 2 && draw->logprobs == 20);
     cr_expect(draw->temperature == 0.8F && draw->top_p == 0.9F && draw->min_p == 0.1F);
     cr_expect(draw->top_k == 40 && draw->presence_penalty == 0.2F);
@@ -117,6 +139,13 @@ Test(messages, a_report_keeps_every_field) {
     cr_expect(stats->migrated_sequences == 7 && stats->migrated_blocks == 8);
     cr_expect_eq(stats->migrated_bytes, 1ULL << 40);
     cr_expect(report->events[0].key.id == 3 && report->events[0].epoch_s == 1798192800.25);
+    cr_expect(stats->flushes == 9 && stats->host_blocks == 10 && stats->host_blocks_cached == 11);
+    cr_expect(stats->saved_blocks == 12 && stats->restored_blocks == 13);
+    cr_expect(stats->pace.prefill_tokens_per_s == 14 && stats->pace.received_blocks_per_s == 16);
+    cr_assert(report->change_count == 1 && report->handover_count == 1);
+    cr_expect(report->changes[0].name.words[1] == 6 && report->changes[0].tier == ST_TIER_HOST);
+    cr_expect(report->handovers[0].key.attempt == 9 && report->handovers[0].has_blocks);
+    cr_expect_eq(report->events[0].cached_tokens, 64);
     cr_expect_eq(report->events[0].type, ST_EVENT_DECODING_BEGIN);
     cr_expect(report->tokens[0].token == 17 && report->tokens[0].logprob == -0.5F);
     cr_expect(report->tokens[0].top_count == 2 && report->tokens[1].key.id == UINT64_MAX);
