@@ -12,6 +12,7 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
         .run = {.prompt_length = record->prompt_count,
                 .length = record->token_count,
                 .limit = submit->hand_to.incarnation ? record->token_count + 1 : final_length,
+                .score_from = record->score_from,
                 .hand_to = st_peer_id_of(submit->hand_to),
                 .take_from = st_peer_id_of(submit->take_from)},
         .key = submit->key,
@@ -76,19 +77,33 @@ static st_finish finish_at(st_job *job, int32_t token, const st_tokenizer *token
     return job->run.length + 1 == job->final_length ? ST_FINISH_LENGTH : ST_FINISH_NONE;
 }
 
-bool st_job_take_token(st_job *job, const st_sample_result *drawn, const st_tokenizer *tokenizer,
-                       st_report *report) {
-    st_token_report token = {.key = job->key, .token = drawn->token};
-    token.finish = finish_at(job, token.token, tokenizer);
-    job->tokens[job->run.length] = token.token;
+static void report_token(const st_job *job, st_token_report token, const st_sample_result *result,
+                         st_report *report) {
+    token.key = job->key;
+    token.token = result->token;
     if (job->sampling.logprobs >= 0 && token.finish != ST_FINISH_NOT_FINITE) {
-        token.logprob = drawn->logprob;
+        token.logprob = result->logprob;
         token.top_count = (uint32_t)job->sampling.logprobs;
         for (uint32_t i = 0; i < token.top_count; i++)
-            ST_PUSH(&report->tops, drawn->top[i]);
+            ST_PUSH(&report->tops, result->top[i]);
     }
     ST_PUSH(&report->tokens, token);
-    return token.finish != ST_FINISH_NONE;
+}
+
+bool st_job_take_token(st_job *job, const st_sample_result *drawn, const st_tokenizer *tokenizer,
+                       st_report *report) {
+    st_finish finish = finish_at(job, drawn->token, tokenizer);
+    job->tokens[job->run.length] = drawn->token;
+    report_token(job, (st_token_report){.finish = finish}, drawn, report);
+    return finish != ST_FINISH_NONE;
+}
+
+bool st_job_take_score(st_job *job, uint32_t position, const st_sample_result *scored,
+                       st_report *report) {
+    st_finish finish = scored->token == ST_TOKEN_NOT_FINITE ? ST_FINISH_NOT_FINITE : ST_FINISH_NONE;
+    report_token(job, (st_token_report){.finish = finish, .prompt_position = position}, scored,
+                 report);
+    return finish == ST_FINISH_NONE;
 }
 
 static st_job **bucket_of(st_job_table *table, uint64_t id) {

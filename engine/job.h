@@ -44,6 +44,10 @@ void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *r
 bool st_job_take_token(st_job *job, const st_sample_result *drawn, const st_tokenizer *tokenizer,
                        st_report *report);
 
+/* Reports the score of the prompt's token at `position`. False if the sequence has failed. */
+bool st_job_take_score(st_job *job, uint32_t position, const st_sample_result *scored,
+                       st_report *report);
+
 /* A worker's jobs, by sequence id. An id may have several while older ones wind down. */
 enum { ST_JOB_BUCKETS = 1 << 14 };
 

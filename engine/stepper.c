@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "engine/draws.h"
 #include "engine/system.h"
 
 _Static_assert((int)ST_PLANS_IN_FLIGHT == (int)ST_STEPS_IN_FLIGHT, "a plan is one step");
@@ -28,6 +29,8 @@ struct st_stepper {
     st_report *report;
     st_batch_sequence *sequences;
     st_sample_request *requests;
+    st_draws *draws;
+    const st_plan *unsampled; /* its forward pass is queued, and its draws wait for their masks */
 
     flight flights[ST_STEPS_IN_FLIGHT]; /* step i uses this and the rank's results at i % count */
     uint64_t retired;
@@ -78,6 +81,7 @@ st_stepper *st_stepper_create(st_rank *rank, st_batcher *batcher, const st_token
         .requests = st_alloc(rank->spec.max_sequences, sizeof *stepper->requests),
         .ended_fd = st_system_wake_fd(),
     };
+    stepper->draws = st_draws_create(rank->device, &rank->spec, tokenizer, stepper->ended_fd);
     for (int i = 0; i < ST_STEPS_IN_FLIGHT; i++)
         stepper->flights[i].event = rank->device->kernels->event_create(rank->device);
     pthread_mutex_init(&stepper->lock, NULL);
@@ -92,6 +96,7 @@ void st_stepper_free(st_stepper *stepper) {
     pthread_mutex_unlock(&stepper->lock);
     pthread_cond_signal(&stepper->changed);
     pthread_join(stepper->waiter, NULL);
+    st_draws_free(stepper->draws);
     while (st_batcher_oldest(stepper->batcher))
         st_batcher_retire(stepper->batcher, 0);
     st_device *device = stepper->rank->device;
@@ -116,7 +121,7 @@ static void queue_forward(st_stepper *stepper, const st_plan *plan) {
         stepper->sequences[i] = (st_batch_sequence){
             .cached = entry->cached,
             .rows = entry->rows,
-            .outputs = entry->draws,
+            .outputs = entry->scores + entry->draws,
             .tokens = entry->cached < job->run.length ? job->tokens + entry->cached : NULL,
             .slot = job->run.slot,
             .blocks = job->run.blocks,
@@ -128,7 +133,6 @@ static void queue_forward(st_stepper *stepper, const st_plan *plan) {
 static void queue_draws(st_stepper *stepper, const st_plan *plan, st_sample_result *results) {
     st_rank *rank = stepper->rank;
     const st_kernels *kernels = rank->device->kernels;
-    uint32_t count = 0;
     for (uint32_t i = 0; i < plan->count; i++) {
         const st_plan_entry *entry = &plan->entries[i];
         const st_job *job = st_job_of(entry->run);
@@ -136,21 +140,28 @@ static void queue_draws(st_stepper *stepper, const st_plan *plan, st_sample_resu
             st_sampler_history history = st_job_history(job);
             kernels->sampler_reset(rank->sampler, job->run.slot, &history);
         }
-        if (entry->draws)
-            stepper->requests[count++] =
-                (st_sample_request){job->sampling, job->run.slot, entry->cached + entry->rows};
     }
+    uint32_t count = st_draws_list(stepper->draws, plan, stepper->requests);
     if (count > 0)
         kernels->sample(rank->sampler, results, rank->forward.logits, stepper->requests, count);
 }
 
 void st_stepper_queue(st_stepper *stepper) {
     st_rank *rank = stepper->rank;
-    for (const st_plan *plan; (plan = st_batcher_plan(stepper->batcher));) {
+    for (;;) {
         uint64_t index = stepper->queued % ST_STEPS_IN_FLIGHT;
-        stepper->flights[index].queued = now();
-        queue_forward(stepper, plan);
-        queue_draws(stepper, plan, rank->results[index]);
+        if (!stepper->unsampled) {
+            stepper->unsampled = st_batcher_plan(stepper->batcher);
+            if (!stepper->unsampled)
+                return;
+            stepper->flights[index].queued = now();
+            queue_forward(stepper, stepper->unsampled);
+        }
+        /* The next forward pass reads these tokens and overwrites their logits, so it waits too. */
+        if (!st_draws_ready(stepper->draws, stepper->unsampled))
+            return;
+        queue_draws(stepper, stepper->unsampled, rank->results[index]);
+        stepper->unsampled = NULL;
         rank->device->kernels->event_record(rank->device, stepper->flights[index].event);
         pthread_mutex_lock(&stepper->lock);
         stepper->queued++;
@@ -166,6 +177,13 @@ static void retire_entry(st_stepper *stepper, const st_plan_entry *entry,
     bool in_prompt = run->length == run->prompt_length;
     st_job_reach(job, in_prompt ? ST_EVENT_CONTEXT_BEGIN : ST_EVENT_DECODING_BEGIN, began.epoch_s,
                  stepper->report);
+    for (uint32_t i = 0; i < entry->scores; i++) {
+        if (!st_job_take_score(job, st_plan_entry_first_position(entry) + i, drawn++,
+                               stepper->report)) {
+            st_batcher_reject(stepper->batcher, run);
+            return;
+        }
+    }
     if (!entry->draws)
         return;
     bool ends = st_job_take_token(job, drawn, stepper->tokenizer, stepper->report);
@@ -184,7 +202,7 @@ static void retire_step(st_stepper *stepper, const flight *step, const st_sample
         const st_plan_entry *entry = &plan->entries[i];
         if (st_batcher_wants_token(entry->run))
             retire_entry(stepper, entry, drawn, began, step->ended);
-        drawn += entry->draws;
+        drawn += entry->scores + entry->draws;
     }
     st_batcher_retire(stepper->batcher, step->ended.monotonic_s - began.monotonic_s);
     stepper->last_end = step->ended;

@@ -49,7 +49,8 @@ static bool run_step(bench *b, trial shape, st_sampling sampling, st_error *erro
                                               .tokens = b->tokens + i,
                                               .slot = i,
                                               .blocks = b->blocks + i};
-        b->requests[i] = (st_sample_request){sampling, i, shape.cached + shape.rows};
+        b->requests[i] = (st_sample_request){
+            .sampling = sampling, .slot = i, .position = shape.cached + shape.rows};
         kernels->sampler_reset(rank->sampler, i, &history);
     }
     if (!kernels->finish(rank->device, error))

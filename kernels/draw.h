@@ -1,6 +1,8 @@
 /* The rules of drawing a token, written once so that every back end draws the same one, but for
  * rounding.
  *
+ * A masked token's logit is -infinity, which is out of every draw's reach.
+ *
  * A token's gap is how far its adjusted logit lies below the row's highest. Its rank orders it by
  * gap, then by id. min_p bounds the gap; top_k and top_p each keep the ranks up to a cutoff, which
  * is found digit by digit from sums of integers, with no sort. Of the tokens kept, the one whose
@@ -10,6 +12,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "base/random.h"
 #include "kernels/kernels.h"
@@ -33,6 +36,8 @@ enum {
 /* A request, in the form that a row is drawn from. */
 typedef struct {
     uint64_t key; /* of the noise */
+    const uint32_t *mask;
+    int32_t scored; /* the token that is scored in place of a draw, or -1 */
     uint32_t slot;
     float coldness; /* 1 / temperature */
     float reach;    /* the widest gap that is kept */
@@ -61,12 +66,13 @@ static inline st_draw st_draw_plan(const st_sample_request *request, uint32_t vo
     const float deepest = 32.0F;
     const st_sampling *sampling = &request->sampling;
     ST_ASSERT(sampling->logprobs <= ST_MAX_TOP_LOGPROBS);
+    ST_ASSERT(!request->scores || (uint32_t)request->token < vocabulary);
     float depth = sampling->min_p > 0 ? fminf(fabsf(logf(sampling->min_p)), deepest) : deepest;
     uint64_t stream = st_random_bits(st_random_bits(sampling->seed, 0), sampling->choice);
     st_draw draw;
     draw.key = st_random_bits(stream, request->position);
     draw.slot = request->slot;
-    draw.greedy = sampling->temperature < 1e-10F || sampling->top_k == 1;
+    draw.greedy = request->scores || sampling->temperature < 1e-10F || sampling->top_k == 1;
     draw.coldness = draw.greedy ? 0 : 1 / sampling->temperature;
     draw.reach = fminf(depth * sampling->temperature, FLT_MAX);
     draw.top_p = sampling->top_p;
@@ -75,7 +81,9 @@ static inline st_draw st_draw_plan(const st_sample_request *request, uint32_t vo
     draw.frequency_penalty = sampling->frequency_penalty;
     draw.repetition_penalty = sampling->repetition_penalty;
     draw.logprobs = (int8_t)(sampling->logprobs < 0 ? -1 : sampling->logprobs);
-    draw.adjusted = adjusted;
+    draw.adjusted = adjusted && !request->scores;
+    draw.mask = request->scores ? NULL : request->mask;
+    draw.scored = request->scores ? request->token : -1;
     return draw;
 }
 
@@ -88,10 +96,10 @@ ST_HOST_DEVICE uint32_t st_word_counted(uint32_t word) {
     return (word & ST_WORD_COUNT_MASK) == ST_WORD_COUNT_MASK ? word : word + 1;
 }
 
-/* A logit after its bias and penalties. No setting can make it infinite. */
+/* A logit after its bias and penalties. No setting can make it infinite, or unmask it. */
 ST_HOST_DEVICE float st_draw_adjust(const st_draw *draw, float logit, uint32_t word,
                                     const float *biases) {
-    if (word == 0)
+    if (word == 0 || logit == -INFINITY)
         return logit;
     uint32_t bias = word >> ST_WORD_BIAS_SHIFT, count = word & ST_WORD_COUNT_MASK;
     if (bias)

@@ -82,6 +82,13 @@ typedef struct {
     st_sampling sampling;
     uint32_t slot;
     uint32_t position; /* of the token being drawn; with seed and choice, it keys the generator */
+    /* NULL, or memory from `host_alloc` that is left alone until the draw has ended: token t may be
+     * drawn only if bit t % 32 of word t / 32 is set, as one must be. Log-probabilities ignore it.
+     */
+    const uint32_t *mask;
+    /* Draws nothing, and leaves the slot alone: the result is that of `token`. */
+    bool scores;
+    int32_t token;
 } st_sample_request;
 
 enum { ST_TOKEN_NOT_FINITE = -1 };
@@ -167,7 +174,7 @@ typedef struct {
     /* Queued like an operation; needed before a sequence's first draw in a slot. */
     void (*sampler_reset)(st_sampler *sampler, uint32_t slot, const st_sampler_history *history);
     /* Draws from each row of `logits`, which it may overwrite, and counts the token in its slot.
-     * The slots are distinct, and `results` is from `host_alloc`. */
+     * Slots that draw are distinct, and `results` is from `host_alloc`. */
     void (*sample)(st_sampler *sampler, st_sample_result *results, float *logits,
                    const st_sample_request *requests, uint32_t count);
 

@@ -52,8 +52,27 @@ static uint32_t rows_to_go(const st_run *run) {
     return run->planned - run->cached;
 }
 
+static bool is_scoring(const st_run *run) {
+    return run->score_from > 0 && run->score_from < run->prompt_length;
+}
+
+/* How many of the run's next rows need logits. They are the last of them. */
+static uint32_t outputs_of(const st_run *run, uint32_t rows) {
+    if (!is_scoring(run))
+        return rows == rows_to_go(run);
+    uint32_t end = run->cached + rows + 1;
+    return end > run->score_from ? end - run->score_from : 0;
+}
+
+/* The most of the run's next rows that need no more than `outputs` rows of logits. */
+static uint32_t rows_for_outputs(const st_run *run, uint32_t outputs) {
+    if (!is_scoring(run))
+        return outputs > 0 ? rows_to_go(run) : 0;
+    return ST_MIN(rows_to_go(run), run->score_from - 1 - run->cached + outputs);
+}
+
 static st_step_work work_with(st_step_work work, const st_run *run, uint32_t rows) {
-    st_step_work_add(&work, run->cached, rows, rows == rows_to_go(run));
+    st_step_work_add(&work, run->cached, rows, outputs_of(run, rows));
     return work;
 }
 
@@ -144,7 +163,8 @@ static void add_prefill_rows(st_batcher *batcher, draft *step) {
         st_run *run = next_to_prefill(batcher, step);
         if (!run)
             return;
-        uint32_t most = ST_MIN(rows_to_go(run), max_rows - plan->work.rows);
+        uint32_t most = rows_for_outputs(run, batcher->options.max_sequences - plan->work.outputs);
+        most = ST_MIN(most, max_rows - plan->work.rows);
         /* With no stream to keep smooth, cutting the first prompt could only delay it. */
         if (!step->streaming && plan->count == step->decode_count)
             least_rows = ST_MAX(least_rows, plan->work.rows + most);
@@ -154,7 +174,7 @@ static void add_prefill_rows(st_batcher *batcher, draft *step) {
         if (rows > 0)
             add_entry(plan, run, rows);
         if (rows < rows_to_go(run)) {
-            cut_at_a_tile(batcher, plan, least_rows);
+            cut_at_a_tile(batcher, plan, ST_MIN(least_rows, plan->work.rows));
             return;
         }
     }
@@ -163,6 +183,8 @@ static void add_prefill_rows(st_batcher *batcher, draft *step) {
 static void commit_entry(st_ledger *ledger, st_plan_entry *entry) {
     st_run *run = entry->run;
     entry->draws = entry->rows == rows_to_go(run);
+    entry->scores = outputs_of(run, entry->rows) - entry->draws;
+    run->score_from += entry->scores;
     entry->first_draw = entry->draws && !run->drawing;
     run->drawing |= entry->draws;
     run->cached += entry->rows;
@@ -177,7 +199,7 @@ static void commit(st_ledger *ledger, st_plan *plan) {
     for (uint32_t i = 0, one_row_count = 0; i < plan->count; i++) {
         commit_entry(ledger, &plan->entries[i]);
         st_plan_entry entry = plan->entries[i];
-        st_step_work_add(&plan->work, entry.cached, entry.rows, entry.draws);
+        st_step_work_add(&plan->work, entry.cached, entry.rows, entry.scores + entry.draws);
         if (entry.rows == 1) {
             plan->entries[i] = plan->entries[one_row_count];
             plan->entries[one_row_count++] = entry;
@@ -221,6 +243,10 @@ void st_batcher_accept(st_batcher *batcher, st_run *run, bool ends_sequence) {
     }
     st_ledger_release_slot(batcher->ledger, run);
     st_ledger_move(batcher->ledger, run, ST_RUN_HELD);
+}
+
+void st_batcher_reject(st_batcher *batcher, st_run *run) {
+    st_ledger_end(batcher->ledger, run);
 }
 
 void st_batcher_retire(st_batcher *batcher, double seconds) {

@@ -22,14 +22,20 @@ typedef struct {
 typedef struct {
     st_run *run;
     uint32_t cached, rows; /* the rows are the tokens from position `cached` on */
+    uint32_t scores;       /* how many rows, the last but for a draw, score the token after them */
     bool draws;            /* the last row's logits give the next token */
     bool first_draw;       /* in this slot */
 } st_plan_entry;
 
+/* The position of the token that the entry's first row of logits scores or draws. */
+static inline uint32_t st_plan_entry_first_position(const st_plan_entry *entry) {
+    return entry->cached + entry->rows + 1 - entry->scores - entry->draws;
+}
+
 typedef struct {
     st_plan_entry *entries; /* those of one row first */
     uint32_t count;
-    st_step_work work;
+    st_step_work work; /* with no more outputs than `max_sequences` */
 } st_plan;
 
 typedef struct st_batcher st_batcher;
@@ -49,6 +55,9 @@ bool st_batcher_wants_token(const st_run *run);
 
 /* Counts the token that the oldest step drew for a run that wants it. */
 void st_batcher_accept(st_batcher *batcher, st_run *run, bool ends_sequence);
+
+/* Ends a run that wants its token, since one of its scores has failed. */
+void st_batcher_reject(st_batcher *batcher, st_run *run);
 
 /* The oldest step is over, and took this long. */
 void st_batcher_retire(st_batcher *batcher, double seconds);

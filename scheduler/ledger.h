@@ -28,6 +28,9 @@ typedef struct st_run {
     uint32_t length; /* tokens known; it grows as they are accepted */
     uint32_t limit;  /* the length at which it leaves this worker */
     st_peer_id hand_to, take_from;
+    /* 0, or the next position in the prompt whose token must be scored, from the logits of the row
+     * before it. It rises as steps are planned, and is not set back by a preemption. */
+    uint32_t score_from;
 
     st_run_state state;
     uint32_t cached;  /* tokens whose keys and values are written, or will be by a step in flight */

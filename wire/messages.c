@@ -125,6 +125,10 @@ static bool record_is_sound(const st_record *record) {
     for (uint32_t i = 0; i < record->stop_count; i++)
         if (record->stops[i].length == 0)
             return false;
+    if (record->score_from > 0 &&
+        (record->score_from > record->prompt_count || record->token_count != record->prompt_count ||
+         record->sampling.logprobs < 0))
+        return false;
     return record->prompt_count > 0 && record->prompt_count <= record->token_count &&
            record->token_count - record->prompt_count < record->max_tokens &&
            record->bias_count <= ST_MAX_LOGIT_BIASES && record->sampling.logprobs >= -1 &&
@@ -144,6 +148,8 @@ static void code_record(codec *c, st_record *record) {
     for (uint32_t i = 0; i < record->stop_count; i++)
         code_text(c, &stops[i]);
     record->stops = stops;
+    code_text(c, &record->constraint);
+    CODE(c, record->score_from);
     CODE(c, record->root);
     record->names = code_array(c, record->names, &record->name_count, sizeof(st_block_name));
     c->malformed |= !record_is_sound(record);
@@ -191,7 +197,7 @@ static void code_events(codec *c, st_report_message *report) {
 
 /* Returns how many tops the tokens claim. */
 static uint64_t code_tokens(codec *c, st_report_message *report) {
-    enum { CODED_BYTES = 22 };
+    enum { CODED_BYTES = 26 };
     st_token_report *tokens =
         code_count(c, report->tokens, &report->token_count, sizeof *tokens, CODED_BYTES);
     uint64_t tops = 0;
@@ -202,6 +208,7 @@ static uint64_t code_tokens(codec *c, st_report_message *report) {
         token.finish = code_choice(c, token.finish, ST_FINISH_NOT_FINITE);
         CODE(c, token.logprob);
         token.top_count = code_choice(c, token.top_count, ST_MAX_TOP_LOGPROBS);
+        CODE(c, token.prompt_position);
         tops += token.top_count;
         if (!c->out)
             tokens[i] = token;

@@ -30,6 +30,10 @@ typedef struct {
     uint32_t stop_token_count;
     const st_str *stops;
     uint32_t stop_count;
+    st_str constraint; /* on the generated tokens, as models/grammar writes it; empty for none */
+    /* 0, or the first position in the prompt whose token's log-probabilities are wanted, as
+     * `sampling.logprobs` says. Only while nothing is generated. */
+    uint32_t score_from;
     st_block_name root;         /* its salt's */
     const st_block_name *names; /* of its first full blocks; the worker names the rest */
     uint32_t name_count;
@@ -104,8 +108,9 @@ typedef struct {
 
 typedef enum {
     ST_FINISH_NONE,
-    ST_FINISH_STOP, /* this token is a stop token, or completes a stop string */
+    ST_FINISH_STOP, /* this token is a stop token, or completes a stop string or the constraint */
     ST_FINISH_LENGTH,
+    ST_FINISH_DEAD_END,   /* no token can continue the constraint; there is no token */
     ST_FINISH_NOT_FINITE, /* the logits held NaN or infinity; there is no token */
 } st_finish;
 
@@ -115,6 +120,9 @@ typedef struct {
     st_finish finish;
     float logprob;      /* if asked for */
     uint32_t top_count; /* its share of the report's `tops`, which follow the tokens' order */
+    /* 0 for a generated token. Else this is the prompt's token at that position, scored; they come
+     * in order, from the record's `score_from`, and all before the first generated one. */
+    uint32_t prompt_position;
 } st_token_report;
 
 /* The lifetime events that only a worker can time. One may repeat after a preemption or a fault,

@@ -173,7 +173,8 @@ static batch *make_batch(rig *r, const rig_group *groups, uint32_t group_count) 
             b->sequences[b->count] =
                 (st_batch_sequence){group->length - group->rows, group->rows, 1,
                                     b->tokens + b->rows,         b->count,    b->blocks + used};
-            b->draws[b->count] = (st_sample_request){sampling, b->count, group->length};
+            b->draws[b->count] = (st_sample_request){
+                .sampling = sampling, .slot = b->count, .position = group->length};
             r->kernels->sampler_reset(r->sampler, b->count, &(st_sampler_history){0});
             used += blocks;
         }

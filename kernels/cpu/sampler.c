@@ -235,17 +235,37 @@ static void report_logprobs(st_sample_result *result, int count, const float *lo
         result->top[i].logprob = result->top[i].logprob - highest - log_total;
 }
 
+/* Masks the logits in place, and returns the extremes of those that are left. */
+static extremes apply_mask(float *logits, const uint32_t *mask, uint32_t vocabulary) {
+    extremes found = {-INFINITY, INFINITY, 0, true};
+    for (uint32_t token = 0; token < vocabulary; token++) {
+        if (!(mask[token / 32] >> token % 32 & 1)) {
+            logits[token] = -INFINITY;
+            continue;
+        }
+        found.best = logits[token] > found.highest ? token : found.best;
+        found.highest = ST_MAX(found.highest, logits[token]);
+        found.lowest = ST_MIN(found.lowest, logits[token]);
+    }
+    return found;
+}
+
 static uint32_t choose_token(const cpu_sampler *sampler, const st_draw *draw, const float *logits,
                              extremes range, size_t thread) {
     uint32_t vocabulary = sampler->vocabulary;
+    float *adjusted = sampler->adjusted_logits + thread * vocabulary;
     if (draw->adjusted) {
-        float *adjusted = sampler->adjusted_logits + thread * vocabulary;
         const uint32_t *words = slot_words(sampler, draw->slot);
         const float *biases = slot_biases(sampler, draw->slot);
         for (uint32_t token = 0; token < vocabulary; token++)
             adjusted[token] = st_draw_adjust(draw, logits[token], words[token], biases);
         logits = adjusted;
         range = find_extremes(logits, vocabulary);
+    }
+    if (draw->mask) {
+        if (!draw->adjusted)
+            logits = memcpy(adjusted, logits, vocabulary * sizeof *logits);
+        range = apply_mask(adjusted, draw->mask, vocabulary);
     }
     if (draw->greedy)
         return range.best;
@@ -270,11 +290,14 @@ static void sample_row(const void *job, uint32_t row, uint32_t thread) {
     st_sample_result *result = &sample->results[row];
     extremes raw = find_extremes(logits, sampler->vocabulary);
     *result = (st_sample_result){.token = ST_TOKEN_NOT_FINITE};
-    sampler->last_tokens[draw->slot] = 0;
+    bool draws = draw->scored < 0;
+    if (raw.finite)
+        result->token =
+            draws ? (int32_t)choose_token(sampler, draw, logits, raw, thread) : draw->scored;
+    if (draws)
+        sampler->last_tokens[draw->slot] = raw.finite ? result->token : 0;
     if (!raw.finite)
         return;
-    result->token = (int32_t)choose_token(sampler, draw, logits, raw, thread);
-    sampler->last_tokens[draw->slot] = result->token;
     if (draw->adjusted) {
         uint32_t *word = &slot_words(sampler, draw->slot)[result->token];
         *word = st_word_counted(*word);

@@ -1,6 +1,7 @@
 /* Draws tokens by the rules of kernels/draw.h, in up to four kernels: scan each part of each row,
  * find the rows' cutoffs, draw within each part, and merge the parts. A greedy batch needs only the
- * first and the last. The logits are only read; each kernel adjusts them as it goes. */
+ * first and the last. The scan writes masks into the logits; biases and penalties are not
+ * written, so each kernel applies them as it goes. */
 #include "kernels/cuda/sampler.h"
 
 #include <vector>
@@ -20,7 +21,7 @@ constexpr int PART_WARPS = PART_THREADS / WARP;
 
 /* Requests travel as parameters of the scan, which may take 4 KiB, so that no copy is queued. */
 struct Draws {
-    static constexpr uint32_t CAPACITY = 80;
+    static constexpr uint32_t CAPACITY = 71;
     uint32_t first_row;
     st_draw rows[CAPACITY];
 };
@@ -84,8 +85,23 @@ __device__ void scan_raw(Part *part, const PartRun &run, int likeliest) {
     }
 }
 
-__global__ __launch_bounds__(PART_THREADS, 4) void scan_parts(SamplerState state,
-                                                              const float *logits,
+/* The mask is in host memory, so the block reads its share once, in one piece. */
+__device__ void apply_mask(PartRun &run, float *logits, const uint32_t *mask, uint32_t vocabulary) {
+    constexpr uint32_t WORDS = PART_TOKENS / 32;
+    __shared__ uint32_t words[WORDS];
+    uint32_t word = blockIdx.x * WORDS + threadIdx.x;
+    if (threadIdx.x < WORDS)
+        words[threadIdx.x] = word * 32 < vocabulary ? __ldcv(mask + word) : 0;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+        uint32_t token = run.token(i);
+        if (token < vocabulary && !(words[token / 32 % WORDS] >> token % 32 & 1))
+            logits[token] = run.values[i] = -INFINITY;
+    }
+}
+
+__global__ __launch_bounds__(PART_THREADS, 4) void scan_parts(SamplerState state, float *logits,
                                                               const __grid_constant__ Draws draws) {
     start_next_kernel();
     wait_for_earlier_kernels();
@@ -102,6 +118,8 @@ __global__ __launch_bounds__(PART_THREADS, 4) void scan_parts(SamplerState state
         finite &= isfinite(run.values[i]) || run.token(i) >= state.vocabulary;
     if (draw.logprobs >= 0)
         scan_raw(part, run, draw.logprobs);
+    if (draw.mask)
+        apply_mask(run, logits + size_t{row} * state.vocabulary, draw.mask, state.vocabulary);
     run.adjust(state, draw);
 
     Pick best = block_max(finite ? best_in_run(run, 0) : NOT_FINITE);
@@ -193,6 +211,8 @@ __global__ __launch_bounds__(WARP) void merge_parts(st_sample_result *results, S
     drawn = warp_max(drawn);
     bool finite = best != NOT_FINITE;
     uint32_t token = finite ? pick_token(draw.greedy ? best : drawn) : 0;
+    if (draw.scored >= 0)
+        token = draw.scored;
     float logprob = 0;
     if (finite && draw.logprobs >= 0)
         logprob = merge_logprobs(results[row].top, draw.logprobs, parts, state.part_count,
@@ -201,7 +221,8 @@ __global__ __launch_bounds__(WARP) void merge_parts(st_sample_result *results, S
         return;
     results[row].token = finite ? static_cast<int32_t>(token) : ST_TOKEN_NOT_FINITE;
     results[row].logprob = logprob;
-    state.last_tokens[draw.slot] = static_cast<int32_t>(token);
+    if (draw.scored < 0)
+        state.last_tokens[draw.slot] = static_cast<int32_t>(token);
     if (finite && draw.adjusted)
         state.words_of(draw.slot)[token] = st_word_counted(state.words_of(draw.slot)[token]);
 }

@@ -172,7 +172,9 @@ static void queue_step(model *m, const batch *work, uint32_t step, const int32_t
         uint32_t slot = CHAINS - 1 - s;
         sequences[s] = (st_batch_sequence){
             step, 1, 1, tokens ? tokens + s : NULL, slot, work->sequences[s].blocks};
-        requests[s] = (st_sample_request){{.seed = s, .temperature = 2, .top_p = 0.9F}, slot, step};
+        requests[s] = (st_sample_request){.sampling = {.seed = s, .temperature = 2, .top_p = 0.9F},
+                                          .slot = slot,
+                                          .position = step};
     }
     kernels->step_load(m->step.on[m->d], sequences, CHAINS);
     kernels->step_run(m->step.on[m->d], forward, m);

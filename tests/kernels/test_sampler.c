@@ -32,7 +32,8 @@ static bench bench_open(rig *r, st_device *device, uint32_t vocabulary, uint32_t
     b.results = kernels->host_alloc(device, SLOTS * sizeof *b.results, &error);
     cr_assert(b.sampler && b.on_device && b.results, "%s", error.message);
     for (uint32_t row = 0; row < rows; row++) {
-        b.requests[row] = (st_sample_request){PLAIN, SLOTS - 1 - row, row};
+        b.requests[row] =
+            (st_sample_request){.sampling = PLAIN, .slot = SLOTS - 1 - row, .position = row};
         kernels->sampler_reset(b.sampler, b.requests[row].slot, &(st_sampler_history){0});
     }
     return b;
@@ -362,7 +363,7 @@ EVERY_BACK_END(sample_fits_the_distribution)
  * cutoff keeps it. So cutoffs set just either side of it show where they fall, to the token. */
 static void check_cutoffs_around(bench *b, const entry *entries, st_sampling sampling) {
     for (uint32_t row = 0; row < b->rows; row++)
-        b->requests[row] = (st_sample_request){sampling, row, 0};
+        b->requests[row] = (st_sample_request){.sampling = sampling, .slot = row};
     draw(b);
     uint32_t place = place_of(entries, b->results[0].token);
     if (place == 0 || entries[place].probability < 2e-6)
@@ -438,7 +439,7 @@ static void check_keys(bench *b) {
     /* Seed 0, and then each bit alone. On a flat row two seeds agree once in a vocabulary. */
     fill(b, 0);
     for (uint32_t row = 0; row < b->rows; row++) {
-        b->requests[row] = (st_sample_request){PLAIN, row, 0};
+        b->requests[row] = (st_sample_request){.sampling = PLAIN, .slot = row};
         b->requests[row].sampling.seed = row < 64 ? 1ULL << row : 0;
     }
     draw(b);

@@ -12,8 +12,8 @@ static const st_event_report EVENTS[] = {{{3, 1}, ST_EVENT_DECODING_BEGIN, 17981
 static const st_block_name NAMES[] = {{{1, 2}}, {{3, UINT64_MAX}}};
 static const st_block_change CHANGES[] = {{{{5, 6}}, ST_TIER_HOST}};
 static const st_handover_report HANDOVERS[] = {{{8, 9}, true}};
-static const st_token_report REPORTED[] = {{{3, 1}, 17, ST_FINISH_NONE, -0.5F, 2},
-                                           {{UINT64_MAX, 2}, -1, ST_FINISH_NOT_FINITE, 0, 0}};
+static const st_token_report REPORTED[] = {{{3, 1}, 17, ST_FINISH_NONE, -0.5F, 2, 9},
+                                           {{UINT64_MAX, 2}, -1, ST_FINISH_NOT_FINITE, 0, 0, 0}};
 static const st_token_logprob TOPS[] = {{17, -0.5F}, {18, -1.5F}};
 
 static const st_message SUBMIT = {

@@ -1,0 +1,103 @@
+/* A part is written as a JSON array: its kind, then its arguments. */
+#include "models/grammar/constraint.h"
+
+static void begin_part(st_buf *out, const char *kind) {
+    st_buf_printf(out, "%s[\"%s\"", out->length > 0 ? "," : "", kind);
+}
+
+static void write_argument(st_buf *out, st_str text) {
+    st_buf_puts(out, ",");
+    st_json_write_string(out, text);
+}
+
+void st_constraint_begin(st_buf *out, st_constraint_group group) {
+    static const char *const KINDS[] = {
+        [ST_CONSTRAINT_SEQUENCE] = "sequence",
+        [ST_CONSTRAINT_CHOICE] = "choice",
+        [ST_CONSTRAINT_OPTIONAL] = "optional",
+        [ST_CONSTRAINT_REPEAT] = "repeat",
+    };
+    begin_part(out, KINDS[group]);
+}
+
+void st_constraint_end(st_buf *out) {
+    st_buf_puts(out, "]");
+}
+
+void st_constraint_text(st_buf *out, st_str text) {
+    begin_part(out, "text");
+    write_argument(out, text);
+    st_constraint_end(out);
+}
+
+void st_constraint_token(st_buf *out, int32_t token) {
+    begin_part(out, "token");
+    st_buf_printf(out, ",%d]", token);
+}
+
+void st_constraint_space(st_buf *out) {
+    begin_part(out, "space");
+    st_constraint_end(out);
+}
+
+void st_constraint_until(st_buf *out, st_str end) {
+    begin_part(out, "until");
+    write_argument(out, end);
+    st_constraint_end(out);
+}
+
+static void write_schema(st_buf *out, const char *kind, const st_json *schema, const char *name) {
+    begin_part(out, kind);
+    write_argument(out, st_str_from(name));
+    st_buf_puts(out, ",");
+    if (schema)
+        st_constraint_write_json(out, schema);
+    else
+        st_buf_puts(out, "true");
+    st_constraint_end(out);
+}
+
+void st_constraint_schema(st_buf *out, const st_json *schema, const char *name) {
+    write_schema(out, "schema", schema, name);
+}
+
+void st_constraint_object(st_buf *out, const st_json *schema, const char *name) {
+    write_schema(out, "object", schema, name);
+}
+
+void st_constraint_thinking(st_buf *out, bool opened) {
+    st_constraint_begin(out, opened ? ST_CONSTRAINT_SEQUENCE : ST_CONSTRAINT_OPTIONAL);
+    if (!opened)
+        st_constraint_text(out, ST_STR("<think>"));
+    st_constraint_until(out, ST_STR("</think>"));
+    st_constraint_space(out);
+    st_constraint_end(out);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): the parser has bounded the depth */
+void st_constraint_write_json(st_buf *out, const st_json *value) {
+    st_json_type type = st_json_type_of(value);
+    st_str text = {0};
+    bool truth = false;
+    if (type == ST_JSON_ARRAY || type == ST_JSON_OBJECT) {
+        st_buf_puts(out, type == ST_JSON_ARRAY ? "[" : "{");
+        ST_JSON_FOREACH (member, value) {
+            if (type == ST_JSON_OBJECT) {
+                st_json_write_string(out, st_json_key(member));
+                st_buf_puts(out, ":");
+            }
+            st_constraint_write_json(out, member);
+            if (st_json_next(member))
+                st_buf_puts(out, ",");
+        }
+        st_buf_puts(out, type == ST_JSON_ARRAY ? "]" : "}");
+    } else if (st_json_string(value, &text)) {
+        st_json_write_string(out, text);
+    } else if (st_json_number_source(value, &text)) {
+        st_buf_append_str(out, text);
+    } else if (st_json_bool(value, &truth)) {
+        st_buf_puts(out, truth ? "true" : "false");
+    } else {
+        st_buf_puts(out, "null");
+    }
+}

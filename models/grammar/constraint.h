@@ -1,0 +1,49 @@
+/* A constraint says what a completion may be. It is plain bytes, so that it can travel in a
+ * sequence's record, and any worker can compile it again.
+ *
+ * Write exactly one part into an empty buffer. A group is one part that holds others:
+ *
+ *   st_constraint_begin(&out, ST_CONSTRAINT_SEQUENCE);
+ *   st_constraint_text(&out, ST_STR("<call>"));
+ *   st_constraint_schema(&out, parameters, "tools[0].function.parameters");
+ *   st_constraint_end(&out);
+ */
+#pragma once
+
+#include "base/json.h"
+
+typedef enum {
+    ST_CONSTRAINT_SEQUENCE, /* its parts, in order */
+    ST_CONSTRAINT_CHOICE,   /* one of its parts */
+    ST_CONSTRAINT_OPTIONAL, /* its parts in order, or nothing */
+    ST_CONSTRAINT_REPEAT,   /* its parts in order, any number of times, zero included */
+} st_constraint_group;
+
+void st_constraint_begin(st_buf *out, st_constraint_group group);
+void st_constraint_end(st_buf *out);
+
+/* Exactly this valid UTF-8, however it is cut into tokens. */
+void st_constraint_text(st_buf *out, st_str text);
+/* One token that adds no text: a special one. */
+void st_constraint_token(st_buf *out, int32_t token);
+/* Up to four spaces and newlines, or none. */
+void st_constraint_space(st_buf *out);
+/* Any text, through the first `end` in it. */
+void st_constraint_until(st_buf *out, st_str end);
+
+/* A JSON value that fits the schema, which is the root of its own references. Errors call it
+ * `name`. */
+void st_constraint_schema(st_buf *out, const st_json *schema, const char *name);
+/* The same, for a value that must also be an object. With no schema, any object. */
+void st_constraint_object(st_buf *out, const st_json *schema, const char *name);
+
+/* Lets the model think first, up to "</think>". Unless the prompt has `opened` the thought, the
+ * model may start with "<think>" or skip it. Put it first in a sequence. */
+void st_constraint_thinking(st_buf *out, bool opened);
+
+/* Appends a value as JSON with no whitespace, and its numbers as they were written. */
+void st_constraint_write_json(st_buf *out, const st_json *value);
+
+/* Compiles it, to refuse by name whatever would not be enforced. It takes bounded time, but too
+ * long for an event loop. Safe on any thread. */
+bool st_constraint_check(st_str constraint, st_error *error);
