@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "kernels/cuda/decode_attention.cuh"
+#include "kernels/cuda/sm90/tune.h"
 
 namespace st {
 
@@ -23,17 +24,17 @@ bool attention_supports(const st_step_spec &spec, st_error *error) {
 }
 
 DecodeGrid decode_grid(const Device *device, const st_step_spec &spec) {
-    uint32_t blocks_each = tuned(device, spec.head_dim) ? 1 : 2;
+    uint32_t blocks_each = tuned(device, spec.head_dim) ? tune("RUNS", 2) : 2;
     return {device->multiprocessors * blocks_each,
-            spec.kv_heads * ST_CEIL_DIV(spec.heads / spec.kv_heads, DECODE_HEADS)};
+            spec.kv_heads * ST_CEIL_DIV(spec.heads / spec.kv_heads, DECODE_HEADS), spec.window};
 }
 
 size_t decode_partial_floats(const st_step_spec &spec, DecodeGrid grid) {
     return size_t{2} * grid.runs * DECODE_HEADS * partial_stride(spec.head_dim);
 }
 
-void attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
-            uint32_t layer) {
+static void attend_within(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                          uint32_t layer, int window) {
     const st_step_spec &spec = step->spec;
     Attention attention = {static_cast<uint16_t *>(out),
                            static_cast<const uint16_t *>(queries),
@@ -42,15 +43,28 @@ void attend(st_step *step, void *out, const void *queries, const st_kv_cache *ca
                            spec.heads,
                            spec.heads / spec.kv_heads,
                            static_cast<float>(M_LOG2E / sqrt(spec.head_dim)),
+                           window,
                            step->batch,
                            step->partials,
                            step->counters,
                            step->counters + step->decode_grid.runs};
+    if (window != NO_WINDOW)
+        attention.batch.decode = step->batch.window_decode;
     bool sm90 = tuned(step->device, spec.head_dim);
     if (step->batch.decodes)
         (sm90 ? sm90::attend_decode : attend_decode)(step->device, attention, step->decode_grid);
     if (step->batch.prefill_tile_count > 0)
         (sm90 ? sm90::attend_prefill : attend_prefill)(step->device, attention);
+}
+
+void attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+            uint32_t layer) {
+    attend_within(step, out, queries, cache, layer, NO_WINDOW);
+}
+
+void attend_window(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer) {
+    attend_within(step, out, queries, cache, layer, ST_MIN(step->spec.window, NO_WINDOW));
 }
 
 } // namespace st

@@ -5,6 +5,8 @@
 
 namespace st {
 
+constexpr int NO_WINDOW = 1 << 30;
+
 /* What every attention kernel is given. */
 struct Attention {
     uint16_t *out;
@@ -13,7 +15,8 @@ struct Attention {
     uint32_t layer, heads;
     uint32_t group; /* query heads a KV head */
     float scale;    /* of scores, for exponentials in base 2 */
-    Batch batch;
+    int window;     /* NO_WINDOW, or the keys that a query sees */
+    Batch batch;    /* its `decode` is the plan to follow */
     float *partials;
     uint32_t *run_counters, *tile_counter;
 };
@@ -24,6 +27,9 @@ size_t decode_partial_floats(const st_step_spec &spec, DecodeGrid grid);
 
 void attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
             uint32_t layer);
+
+void attend_window(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer);
 
 /* The portable tier. */
 void attend_decode(Device *device, const Attention &attention, DecodeGrid grid);

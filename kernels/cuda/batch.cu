@@ -16,8 +16,11 @@ Batch batch_place(char *memory, st_step_shape shape, DecodeGrid grid, uint32_t p
     batch.shape = shape;
     batch.rows = take<Row>(&memory, shape.rows);
     batch.output_rows = take<uint32_t>(&memory, shape.outputs);
-    batch.decode_sequences = take<DecodeSequence>(&memory, shape.rows + 1);
-    batch.decode_runs = take<DecodeRun>(&memory, grid.runs);
+    batch.decode = {take<DecodeSequence>(&memory, shape.rows + 1),
+                    take<DecodeRun>(&memory, grid.runs)};
+    if (grid.window)
+        batch.window_decode = {take<DecodeSequence>(&memory, shape.rows + 1),
+                               take<DecodeRun>(&memory, grid.runs)};
     batch.prefill_tiles = take<PrefillTile>(&memory, prefill_tiles);
     batch.prefill_tile_count = prefill_tiles;
     batch.tables = take<uint32_t>(&memory, 0);
@@ -41,13 +44,19 @@ static void write_rows(Row *rows, const st_batch_sequence &sequence, uint32_t bl
 }
 
 /* Equal runs of tiles fill the card whether there is one long sequence or many ragged ones. */
-static void write_decode_runs(const Batch &batch, DecodeGrid grid, uint32_t tiles) {
+static void divide_decode_work(DecodePlan plan, DecodeGrid grid, uint32_t count) {
+    uint32_t tiles = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        plan.sequences[i].first_tile = tiles;
+        tiles += decode_tiles(plan.sequences[i]) * grid.slices;
+    }
+    plan.sequences[count] = {1, 0, tiles, 0};
     uint32_t stride = ST_CEIL_DIV(tiles, grid.runs), sequence = 0;
     for (uint32_t run = 0; run < grid.runs; run++) {
         uint32_t first = ST_MIN(run * stride, tiles);
-        while (first < tiles && batch.decode_sequences[sequence + 1].first_tile <= first)
+        while (first < tiles && plan.sequences[sequence + 1].first_tile <= first)
             sequence++;
-        batch.decode_runs[run] = {sequence, ST_MIN(stride, tiles - first), stride};
+        plan.runs[run] = {sequence, ST_MIN(stride, tiles - first), stride};
     }
 }
 
@@ -69,7 +78,7 @@ Batch batch_write(char *memory, size_t *bytes, const st_step_spec &spec, DecodeG
     Batch batch = batch_place(memory, shape, grid, prefill_tiles);
     batch.decodes = decoding > 0;
 
-    uint32_t row = 0, output = 0, table = 0, decode_tiles = 0;
+    uint32_t row = 0, output = 0, table = 0;
     PrefillTile *tile = batch.prefill_tiles;
     for (uint32_t i = 0; i < count; i++) {
         const st_batch_sequence &sequence = sequences[i];
@@ -77,8 +86,10 @@ Batch batch_write(char *memory, size_t *bytes, const st_step_spec &spec, DecodeG
         ST_ASSERT(length <= spec.max_context);
         write_rows(batch.rows + row, sequence, spec.block_tokens);
         if (i < decoding) {
-            batch.decode_sequences[i] = {length, table, decode_tiles};
-            decode_tiles += ST_CEIL_DIV(length, DECODE_TILE) * grid.slices;
+            batch.decode.sequences[i] = {length, table, 0, 0};
+            if (grid.window)
+                batch.window_decode.sequences[i] = {length, table, 0,
+                                                    length - ST_MIN(length, grid.window)};
         } else {
             for (uint32_t done = 0; done < sequence.rows; done += PREFILL_TILE)
                 *tile++ = {row + done, std::min<uint32_t>(PREFILL_TILE, sequence.rows - done),
@@ -93,8 +104,9 @@ Batch batch_write(char *memory, size_t *bytes, const st_step_spec &spec, DecodeG
     }
     std::fill(batch.rows + row, batch.rows + shape.rows, Row{0, 0, -1, 0});
     std::fill(batch.output_rows + output, batch.output_rows + shape.outputs, 0);
-    batch.decode_sequences[decoding] = {1, 0, decode_tiles};
-    write_decode_runs(batch, grid, decode_tiles);
+    divide_decode_work(batch.decode, grid, decoding);
+    if (grid.window)
+        divide_decode_work(batch.window_decode, grid, decoding);
     order_prefill_tiles(batch);
     batch.longest_prefill = prefill_tiles ? batch.prefill_tiles[0].length : 0;
     *bytes = reinterpret_cast<char *>(batch.tables + table) - memory;

@@ -24,12 +24,22 @@ struct alignas(16) Row {
 struct alignas(16) DecodeSequence {
     uint32_t length, table; /* its blocks start at tables[table] */
     uint32_t first_tile;    /* decode tiles are numbered by sequence, then head slice, then key */
+    uint32_t first_key;     /* that it sees; tiles wholly before this one are left out */
 };
+
+ST_HOST_DEVICE uint32_t decode_tiles(const DecodeSequence &sequence) {
+    return ST_CEIL_DIV(sequence.length, DECODE_TILE) - sequence.first_key / DECODE_TILE;
+}
 
 /* The tiles that one thread block takes. All but the last run have `stride` of them. */
 struct alignas(16) DecodeRun {
     uint32_t sequence; /* of its first tile */
     uint32_t tiles, stride;
+};
+
+struct DecodePlan {
+    DecodeSequence *sequences; /* and one spare, which may be read */
+    DecodeRun *runs;
 };
 
 struct PrefillTile {
@@ -40,8 +50,7 @@ struct PrefillTile {
 struct Batch {
     Row *rows;
     uint32_t *output_rows;
-    DecodeSequence *decode_sequences; /* and one spare, which may be read */
-    DecodeRun *decode_runs;
+    DecodePlan decode, window_decode; /* the second only if the model has a window */
     uint32_t *tables;
     PrefillTile *prefill_tiles; /* the longest sequence's first, from its last row back */
     uint32_t prefill_tile_count, longest_prefill;
@@ -53,6 +62,7 @@ struct Batch {
 struct DecodeGrid {
     uint32_t runs;
     uint32_t slices; /* groups of up to DECODE_HEADS query heads with one KV head */
+    uint32_t window;
 };
 
 /* The most bytes that a batch within `spec` takes. */

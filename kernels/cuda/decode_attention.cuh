@@ -31,7 +31,12 @@ struct DecodeCursor {
     DecodeSequence sequence;
 
     __device__ uint32_t tiles() const {
-        return ST_CEIL_DIV(sequence.length, DECODE_TILE);
+        return decode_tiles(sequence);
+    }
+
+    /* The first of a warp's keys, `ahead` tiles on. */
+    __device__ int key(uint32_t ahead, int warp) const {
+        return (sequence.first_key / DECODE_TILE + tile + ahead) * DECODE_TILE + warp * CHUNK;
     }
 
     /* Not past the end of the present slice. */
@@ -42,7 +47,7 @@ struct DecodeCursor {
         if (++slice < slices)
             return;
         slice = 0;
-        sequence = batch.decode_sequences[++index];
+        sequence = batch.decode.sequences[++index];
     }
 };
 
@@ -150,20 +155,20 @@ __device__ inline void finish_slice(const Attention &a, uint16_t *out, const flo
  * wait(stage, lap), keys(stage) and values(stage). */
 template <st_dtype TYPE, int DIM, typename Ring>
 __device__ inline void attend_run(const Attention &a, Ring &ring, float *scratch) {
-    DecodeRun run = a.batch.decode_runs[blockIdx.x];
+    DecodeRun run = a.batch.decode.runs[blockIdx.x];
     if (run.tiles == 0)
         return;
     uint32_t slices_each = ST_CEIL_DIV(a.group, DECODE_HEADS);
     uint32_t slices = slices_each * a.cache.kv_heads, warp = warp_index();
     uint32_t block_shift = __ffs(a.cache.block_tokens) - 1;
-    DecodeCursor at = {run.sequence, 0, 0, a.batch.decode_sequences[run.sequence]};
+    DecodeCursor at = {run.sequence, 0, 0, a.batch.decode.sequences[run.sequence]};
     uint32_t skipped = blockIdx.x * run.stride - at.sequence.first_tile;
     at.slice = skipped / at.tiles();
     at.tile = skipped % at.tiles();
 
     DecodeCursor ahead = at;
     auto fetch = [&](uint32_t number) {
-        int key = ahead.tile * DECODE_TILE + warp * CHUNK, tokens = 0;
+        int key = ahead.key(0, warp), tokens = 0;
         uint64_t offset = 0;
         if (number < run.tiles) {
             tokens = static_cast<int>(ahead.sequence.length) - key;
@@ -194,13 +199,13 @@ __device__ inline void attend_run(const Attention &a, Ring &ring, float *scratch
             (size_t{at.index} * a.heads + at.slice / slices_each * a.group + within) * DIM;
         WarpAttention<TYPE, DIM> attention(a.queries + corner, DIM, heads);
         uint32_t count = min(at.tiles() - at.tile, run.tiles - done);
-        for (uint32_t tile = at.tile; tile < at.tile + count; tile++, done++) {
+        for (uint32_t i = 0; i < count; i++, done++) {
             int stage = done % Ring::STAGES;
-            int tokens = at.sequence.length - tile * DECODE_TILE - warp * CHUNK;
+            int tokens = at.sequence.length - at.key(i, warp);
             ring.wait(stage, done / Ring::STAGES);
             if (tokens > 0)
                 attention.template add<CHUNK>(ring.keys(stage), ring.values(stage),
-                                              {tokens, tokens}, tokens, a.scale);
+                                              {tokens - 1, 0, a.window}, tokens, a.scale);
             __syncwarp();
             fetch(done + Ring::STAGES);
         }

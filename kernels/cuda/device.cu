@@ -194,6 +194,10 @@ static st_kernels make_table() {
     table.embed = embed;
     table.project_qkv = project_qkv;
     table.attend = attend;
+    table.attend_window = attend_window;
+    table.add_positions = add_positions;
+    table.normalize = normalize;
+    table.project = project;
     table.gather_outputs = gather_outputs;
     table.project_add = project_add;
     table.project_gated = project_gated;

@@ -21,6 +21,16 @@ __device__ inline float silu(float x) {
     return x * fast_reciprocal(1.0F + fast_exp2(x * -static_cast<float>(M_LOG2E)));
 }
 
+__device__ inline float activate(st_activation activation, float x) {
+    if (activation == ST_ACTIVATION_RELU)
+        return x < 0 ? 0 : x; // Unlike fmaxf, this passes NaN on.
+    if (activation == ST_ACTIVATION_GELU)
+        return 0.5F * x * (1.0F + erff(x * static_cast<float>(M_SQRT1_2)));
+    if (activation == ST_ACTIVATION_GELU_TANH)
+        return 0.5F * x * (1.0F + tanhf(0.7978845608F * (x + 0.044715F * x * x * x)));
+    return x;
+}
+
 struct Rotation {
     float4 cosine, sine;
 };
@@ -76,6 +86,15 @@ __device__ inline void finish_gated(const Epilogue &epilogue, uint32_t row, uint
                                     float4 gate, float4 up) {
     store4<TYPE>(static_cast<uint16_t *>(epilogue.out) + size_t{row} * epilogue.width + feature,
                  float4{silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w)} * up);
+}
+
+template <st_dtype TYPE>
+__device__ inline void finish_activated(const Epilogue &epilogue, uint32_t row, uint32_t feature,
+                                        float4 v) {
+    st_activation f = epilogue.activation;
+    if (feature < epilogue.width)
+        store4<TYPE>(static_cast<uint16_t *>(epilogue.out) + size_t{row} * epilogue.width + feature,
+                     {activate(f, v.x), activate(f, v.y), activate(f, v.z), activate(f, v.w)});
 }
 
 /* Adds to COUNT fours of a row, `stride` features apart. All are loaded before any is stored. */

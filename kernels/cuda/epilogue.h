@@ -6,8 +6,9 @@
 namespace st {
 
 struct Epilogue {
-    enum Kind { QKV, ADD, GATED, LOGITS } kind;
-    void *out;         /* the queries, the residual, the gated values or the logits */
+    enum Kind { QKV, ADD, GATED, LOGITS, ACTIVATED } kind;
+    st_activation activation;
+    void *out;         /* for QKV, the queries */
     uint32_t width;    /* of `out` */
     uint32_t features; /* of the matrix */
     const float *bias; /* or null */

@@ -91,8 +91,16 @@ static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, 
         return false;
     if (matrix->normed && !(matrix->gain = upload_vectors(device, &spec->norm, 1, error)))
         return false;
+    if (spec->norm_bias.rows &&
+        !(matrix->norm_bias = upload_vectors(device, &spec->norm_bias, 1, error)))
+        return false;
+    const st_tensor head_gains[] = {spec->query_norm, spec->key_norm};
+    if (spec->query_norm.rows &&
+        !(matrix->head_gains = upload_vectors(device, head_gains, 2, error)))
+        return false;
     // fp16 lacks the range for small gains times small weights, or for products of raw rows.
-    bool fold = matrix->normed && device->dtype == ST_DTYPE_BF16 && !spec->embedding;
+    bool fold = matrix->normed && device->dtype == ST_DTYPE_BF16 && !spec->embedding &&
+                !matrix->centered && !matrix->norm_bias && spec->part_count > 0;
     uint16_t *to = matrix->weights;
     for (const st_tensor *part = spec->parts; part < spec->parts + spec->part_count; part++) {
         if (!upload_part(device, to, *part, fold ? matrix->gain : nullptr, error))
@@ -108,10 +116,11 @@ static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, 
 
 st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, st_error *error) {
     auto *matrix = new st_matrix();
-    matrix->inputs = spec->parts[0].columns;
+    matrix->inputs = spec->part_count ? spec->parts[0].columns : spec->norm.columns;
     for (uint32_t i = 0; i < spec->part_count; i++)
         matrix->features += spec->parts[i].rows;
     matrix->normed = spec->norm.rows > 0;
+    matrix->centered = spec->norm_centered;
     matrix->epsilon = spec->norm_epsilon;
     if (fill(cuda_device(device), matrix, spec, error))
         return matrix;
@@ -123,8 +132,8 @@ void matrix_free(st_device *device, st_matrix *matrix) {
     if (!matrix)
         return;
     device->kernels->free(device, matrix->weights);
-    device->kernels->free(device, matrix->bias);
-    device->kernels->free(device, matrix->gain);
+    for (float *vector : {matrix->bias, matrix->gain, matrix->norm_bias, matrix->head_gains})
+        device->kernels->free(device, vector);
     delete matrix;
 }
 

@@ -9,8 +9,9 @@ struct st_matrix {
     float *bias; /* or null */
     /* With `normed` and no `gain`, the gain is folded into the weights, and what is left of the
      * norm is one factor a row, which can be applied after the product. */
-    bool normed;
-    float *gain;
+    bool normed, centered;
+    float *gain, *norm_bias;
+    float *head_gains; /* the query norm's, then the key norm's; or null */
     float epsilon;
 };
 

@@ -36,25 +36,26 @@ static __global__ __launch_bounds__(THREADS) void prefill_attention(const Attent
     uint32_t head = blockIdx.x % a.heads, kv_head = head / a.group;
     int warp_row = warp_index() * 16, row = warp_row + lane_index() / 4, rows = tile.rows;
     int position = tile.position, end = position + rows;
+    int start = max(position + 1 - a.window, 0) / KEYS * KEYS;
     size_t width = a.heads * DIM, corner = tile.first_row * width + head * DIM;
     auto stage = [&](int key) {
         return shared_address(stages) + key / KEYS % 2 * 2 * TILE_BYTES<DIM>;
     };
     wait_for_earlier_kernels();
 
-    fetch<DIM>(stage(0), a, tile, kv_head, 0);
+    fetch<DIM>(stage(start), a, tile, kv_head, start);
     WarpAttention<TYPE, DIM> attention(a.queries + corner + warp_row * width, width,
                                        rows - warp_row);
-    for (int key = 0; key < end; key += KEYS) {
+    for (int key = start; key < end; key += KEYS) {
         wait_for_copies<0>();
         __syncthreads();
         if (key + KEYS < end)
             fetch<DIM>(stage(key + KEYS), a, tile, kv_head, key + KEYS);
-        int visible = position + row + 1 - key;
+
         if (warp_row < rows && key < position + warp_row + 16)
             attention.template add<KEYS>(PaddedTile<DIM>{stage(key)},
                                          PaddedTile<DIM>{stage(key) + TILE_BYTES<DIM>},
-                                         {visible, visible + 8}, KEYS, a.scale);
+                                         {position + warp_row - key, 1, a.window}, KEYS, a.scale);
     }
 
 #pragma unroll

@@ -1,5 +1,6 @@
 #include "kernels/cuda/rows.h"
 
+#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sampler.h"
 
@@ -27,6 +28,23 @@ void embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sam
     launch(step->device, {"embed_rows", step->batch.shape.rows, THREADS}, embed_rows, x,
            table->weights, step->batch.rows, sampler ? sampler_last_tokens(sampler) : nullptr,
            table->inputs);
+}
+
+template <st_dtype TYPE>
+static __global__ void add_position_rows(uint16_t *x, const uint16_t *table, const Row *rows,
+                                         uint32_t width) {
+    table += size_t{rows[blockIdx.x].position} * width;
+    x += size_t{blockIdx.x} * width;
+    start_next_kernel();
+    wait_for_earlier_kernels();
+    for (uint32_t i = threadIdx.x * 4; i < width; i += THREADS * 4)
+        store4<TYPE>(x + i, load4<TYPE>(x + i) + load4<TYPE>(table + i));
+}
+
+void add_positions(st_step *step, void *x, const st_matrix *table, uint32_t first) {
+    launch(step->device, {"add_position_rows", step->batch.shape.rows, THREADS},
+           ST_KERNEL_FOR(step->device, add_position_rows), static_cast<uint16_t *>(x),
+           table->weights + size_t{first} * table->inputs, step->batch.rows, table->inputs);
 }
 
 static __global__ void gather_rows(void *out, const void *in, const uint32_t *rows,

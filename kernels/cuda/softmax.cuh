@@ -10,14 +10,28 @@ namespace st {
 /* Stands for the maximum of no scores. It is finite, so that differences are never NaN. */
 constexpr float NO_SCORE = -1e30F;
 
-/* Hides the columns from `visible[row]` on, whatever they hold. */
-template <int COUNT> __device__ inline void mask_scores(float (&scores)[COUNT], int2 visible) {
-    int first = lane_index() % 4 * 2;
+/* Which columns of a tile a warp's 16 rows see. Row r sees up to `last + r × slope`, and no more
+ * than `window` columns. */
+struct Visible {
+    int last, slope, window;
+
+    /* Hides the others, whatever they hold. */
+    template <int COUNT> __device__ void apply(float (&scores)[COUNT]) const {
+        int mine = last + lane_index() / 4 * slope - lane_index() % 4 * 2;
+        if (last < 2 * COUNT - 1) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (i / 4 * 8 + i % 2 >= (i / 2 % 2 ? visible.y : visible.x) - first)
-            scores[i] = -INFINITY;
-}
+            for (int i = 0; i < COUNT; i++)
+                if (i / 4 * 8 + i % 2 > mine + i / 2 % 2 * 8 * slope)
+                    scores[i] = -INFINITY;
+        }
+        if (last + 15 * slope >= window) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                if (i / 4 * 8 + i % 2 <= mine + i / 2 % 2 * 8 * slope - window)
+                    scores[i] = -INFINITY;
+        }
+    }
+};
 
 struct Softmax {
     float top[2] = {NO_SCORE, NO_SCORE}; /* scaled */

@@ -31,10 +31,10 @@ template <st_dtype TYPE, int DIM> struct WarpAttention {
         }
     }
 
-    /* The thread's two rows see the first `visible` of these keys. Tokens from `written` on may
+    /* Tokens from `written` on may
      * hold anything, so their values are masked too: a weight of 0 would not hide a NaN. */
     template <int KEYS, typename Tile>
-    __device__ void add(Tile keys, Tile values, int2 visible, int written, float scale) {
+    __device__ void add(Tile keys, Tile values, Visible visible, int written, float scale) {
         int lane = lane_index();
         float scores[KEYS / 2] = {};
 #pragma unroll
@@ -47,8 +47,7 @@ template <st_dtype TYPE, int DIM> struct WarpAttention {
                 mma<TYPE>(scores + key / 2 + 4, queries[dim / 16], k.z, k.w);
             }
         }
-        if (min(visible.x, visible.y) < KEYS)
-            mask_scores(scores, visible);
+        visible.apply(scores);
         softmax.update(scores, scale);
         softmax.rescale(sums);
         uint32_t weights[KEYS / 16][4];

@@ -165,18 +165,6 @@ __device__ inline void load_groups_for_both(void *to, Barrier &landed, const CUt
 
 #undef ST_LOAD_BOX
 
-/* Into L2. */
-__device__ inline void prefetch_line(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-/* Into L2 only. */
-__device__ inline void prefetch_box(const CUtensorMap &map, int column, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 "r"(column), "r"(row)
-                 : "memory");
-}
-
 /* A byte's place in a box that has landed: the swizzle permutes each row's 16-byte pieces. */
 __device__ inline uint32_t swizzled(uint32_t row, uint32_t byte) {
     return row * BOX_ROW_BYTES + (byte ^ row % 8 * 16);

@@ -2,6 +2,7 @@
  * stay warp-wide, since wgmma's 64 rows would be mostly padding and memory is the limit. */
 #include "kernels/cuda/decode_attention.cuh"
 #include "kernels/cuda/sm90/async.cuh"
+#include "kernels/cuda/sm90/tune.h"
 
 namespace st::sm90 {
 
@@ -74,7 +75,7 @@ template <int DIM> static void launch_for(Device *device, const Attention &a, De
                                     {2, st_kv_tile_elements(&a.cache), 2}});
     launch(device,
            {"sm90 decode_attention", grid.runs, DECODE_THREADS,
-            sizeof(DecodeShared<DIM>) + decode_scratch_bytes(a)},
+            sizeof(DecodeShared<DIM>) + decode_scratch_bytes(a) + tune("PAD", 0) * 1024},
            ST_KERNEL_FOR(device, decode_attention, DIM), cache, a);
 }
 

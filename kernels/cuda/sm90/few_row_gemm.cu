@@ -32,8 +32,7 @@ struct Problem {
     CUtensorMap weights, in;
     Epilogue epilogue;
     uint32_t rows, stages, splits;
-    uint32_t prefetched; /* steps past the ring that go to L2 before the input is ready */
-    int lead;            /* how many steps before its last load a block starts the next kernel */
+    int lead; /* how many steps before its last load a block starts the next kernel */
 };
 
 /* A block's share: its two halves' first features, and its steps of 64 inputs. */
@@ -65,9 +64,7 @@ __device__ void produce(const Problem &p, const Share &share, Stage<ROWS> *stage
     uint32_t early = min(p.stages, share.steps);
     for (uint32_t step = 0; step < early; step++)
         load_weights(step, step);
-    for (uint32_t step = early; step < min(early + p.prefetched, share.steps); step++)
-        for (uint32_t feature : share.features)
-            prefetch_box(p.weights, share.column(step), feature);
+
     wait_for_earlier_kernels();
 
     RingPlace at;
@@ -154,6 +151,9 @@ __device__ void finish(const Problem &p, const Share &share, const PartialRow *p
             finish_add<TYPE, 1>(epilogue, row, feature, HALF, {low});
         } else if (epilogue.kind == Epilogue::GATED) {
             finish_gated<TYPE>(epilogue, row, feature, low, high);
+        } else if (epilogue.kind == Epilogue::ACTIVATED) {
+            finish_activated<TYPE>(epilogue, row, feature, low);
+            finish_activated<TYPE>(epilogue, row, feature + HALF, high);
         } else {
             finish_logits(epilogue, row, feature, low);
             finish_logits(epilogue, row, feature + HALF, high);
@@ -162,9 +162,7 @@ __device__ void finish(const Problem &p, const Share &share, const PartialRow *p
 }
 
 template <st_dtype TYPE, int ROWS>
-__global__
-__launch_bounds__(THREADS,
-                  ROWS <= 128 ? 2 : 1) void few_row_kernel(const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(THREADS, 2) void few_row_kernel(const __grid_constant__ Problem p) {
     extern __shared__ __align__(1024) char memory[];
     auto *stages = reinterpret_cast<Stage<ROWS> *>(memory);
     auto &pipe = *reinterpret_cast<Pipe *>(stages + p.stages);
@@ -200,24 +198,17 @@ void launch_for(Device *device, const Epilogue &epilogue, const uint16_t *in,
     uint32_t inputs = epilogue.inputs, steps = ST_CEIL_DIV(inputs, BOX_COLUMNS);
     uint32_t tiles = epilogue.kind == Epilogue::GATED ? ST_CEIL_DIV(epilogue.width, HALF)
                                                       : ST_CEIL_DIV(epilogue.features, FEATURES);
-    uint32_t splits = ST_MIN(tune("CTAS", device->multiprocessors) / tiles, steps / 4);
+    uint32_t splits = ST_MIN(tune("CTAS", device->multiprocessors * 3 / 2) / tiles, steps / 4);
     splits = ST_MIN(ST_MAX(splits, 1), MAX_SPLITS);
-    bool alone = ROWS > 128 || (ROWS >= tune("ALONE", 1000) && tiles * splits <= 132);
-    uint32_t stages =
-        ST_MIN((alone ? 224 : tune("RING", 110)) * 1024 / sizeof(Stage<ROWS>), MAX_STAGES);
+    uint32_t stages = 110 * 1024 / sizeof(Stage<ROWS>);
     ST_ASSERT(stages * sizeof(Stage<ROWS>) >= ROWS * sizeof(PartialRow));
-    uint32_t prefetched = (tune("PF", 0) << 20) / (tiles * splits * FEATURES * BOX_ROW_BYTES);
-    if (epilogue.kind == Epilogue::ADD && epilogue.inputs == epilogue.features)
-        prefetched =
-            (tune("PFO", tune("PF", 0)) << 20) / (tiles * splits * FEATURES * BOX_ROW_BYTES);
     Problem problem = {tensor_map(device, weights, inputs, {{epilogue.features, inputs, HALF}}),
                        tensor_map(device, in, inputs, {{rows, inputs, ROWS}}),
                        epilogue,
                        rows,
                        stages,
                        splits,
-                       prefetched,
-                       tune("LEAD", 0)};
+                       tune("LEAD", 4)};
     launch(device,
            {"sm90 few_row_gemm", dim3(splits, tiles), THREADS,
             stages * sizeof(Stage<ROWS>) + sizeof(Pipe), splits},
@@ -227,17 +218,21 @@ void launch_for(Device *device, const Epilogue &epilogue, const uint16_t *in,
 } // namespace
 
 bool few_row_gemm_suits(const Epilogue &epilogue, uint32_t rows) {
-    return rows <= (uint32_t)tune("FEW", 128) && (tune("FEWKINDS", 15) >> epilogue.kind & 1);
+    return rows <= (uint32_t)tune(epilogue.kind == Epilogue::QKV         ? "FQ"
+                                  : epilogue.kind == Epilogue::GATED     ? "FG"
+                                  : epilogue.kind != Epilogue::ADD       ? "FL"
+                                  : epilogue.inputs == epilogue.features ? "FO"
+                                                                         : "FD",
+                                  128);
 }
 
 void few_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                   const uint16_t *weights, uint32_t rows) {
-    (rows <= 8     ? launch_for<8>
-     : rows <= 16  ? launch_for<16>
-     : rows <= 32  ? launch_for<32>
-     : rows <= 64  ? launch_for<64>
-     : rows <= 128 ? launch_for<128>
-                   : launch_for<256>)(step->device, epilogue, in, weights, rows);
+    (rows <= 8    ? launch_for<8>
+     : rows <= 16 ? launch_for<16>
+     : rows <= 32 ? launch_for<32>
+     : rows <= 64 ? launch_for<64>
+                  : launch_for<128>)(step->device, epilogue, in, weights, rows);
 }
 
 } // namespace st::sm90

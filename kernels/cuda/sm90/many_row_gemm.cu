@@ -1,8 +1,9 @@
 /* A projection of many rows, whose time is that of the tensor cores.
  *
- * Blocks are persistent, and take tiles of 128 rows by 256 features. The two blocks of a cluster
- * take the same features, and each copies half of the weights to both. The copy reorders every 16
- * features so that a thread's sums are for four neighbours, and the epilogue works on registers. */
+ * Blocks are persistent, and take tiles of 128 rows by 2 × HALF features. The two blocks of a
+ * cluster take the same features, and each copies half of the weights to both. The copy reorders
+ * every 16 features so that a thread's sums are for four neighbours, and the epilogue works on
+ * registers. */
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sm90/gemm.h"
@@ -12,10 +13,10 @@
 namespace st::sm90 {
 namespace {
 
-constexpr int ROWS = 128, HALF = 128, FEATURES = 2 * HALF, GROUP = 16, GROUPS = FEATURES / GROUP;
+constexpr int ROWS = 128, GROUP = 16;
 constexpr int STAGES = 4, CLUSTER = 2, CONSUMER_WARPS = 8, THREADS = 3 * WARPGROUP;
 
-struct Shared {
+template <int HALF> struct Shared {
     struct {
         char in[ROWS * BOX_ROW_BYTES], weights[CLUSTER][HALF * BOX_ROW_BYTES];
     } stages[STAGES];
@@ -27,9 +28,9 @@ struct Grid {
     uint32_t down, across;
     uint32_t band; /* tiles go down this far before they go across, so both operands stay in L2 */
 
-    Grid(const Epilogue &epilogue, uint32_t rows)
-        : down(ST_CEIL_DIV(rows, CLUSTER * ROWS)), across(ST_CEIL_DIV(epilogue.features, FEATURES)),
-          band(ST_CEIL_DIV(down, ST_CEIL_DIV(down, (uint32_t)tune("BAND", 8)))) {
+    Grid(const Epilogue &epilogue, uint32_t rows, int half)
+        : down(ST_CEIL_DIV(rows, CLUSTER * ROWS)), across(epilogue.features / (2 * half)),
+          band(ST_CEIL_DIV(down, ST_CEIL_DIV(down, 8))) {
     }
 
     /* This block's first row, and the tile's place across. */
@@ -68,18 +69,19 @@ __global__ void find_norm_factors(float *factors, const uint16_t *in, uint32_t r
 }
 
 /* A gated tile has the gates in one half, and what they multiply in the other. */
+template <int HALF>
 __device__ uint32_t first_feature(const Epilogue &epilogue, uint32_t across, uint32_t half) {
     return epilogue.kind == Epilogue::GATED ? across * HALF + half * epilogue.width
-                                            : across * FEATURES + half * HALF;
+                                            : (2 * across + half) * HALF;
 }
 
-__device__ void produce(const Problem &p, Shared &shared) {
+template <int HALF> __device__ void produce(const Problem &p, Shared<HALF> &shared) {
     uint32_t half = blockIdx.x % CLUSTER;
     RingPlace at;
     for (uint32_t tile = blockIdx.x / CLUSTER; tile < p.grid.down * p.grid.across;
          tile += gridDim.x / CLUSTER) {
         uint2 place = p.grid.place(tile);
-        uint32_t feature = first_feature(p.epilogue, place.y, half);
+        uint32_t feature = first_feature<HALF>(p.epilogue, place.y, half);
         for (uint32_t column = 0; column < p.epilogue.inputs; column += BOX_COLUMNS) {
             auto &stage = shared.stages[at.stage];
             Barrier &full = shared.full[at.stage];
@@ -94,18 +96,18 @@ __device__ void produce(const Problem &p, Shared &shared) {
 }
 
 /* `fours` are this thread's in each group of the tile. */
-template <st_dtype TYPE, int DIM>
+template <st_dtype TYPE, int DIM, int GROUPS>
 __device__ void finish_heads(const Epilogue &epilogue, uint32_t row, Row place, uint32_t across,
                              const float4 (&fours)[GROUPS]) {
-    constexpr int PAIRS = DIM / 2 / GROUP;
+    constexpr int PAIRS = DIM / 2 / GROUP, HEADS = GROUPS / 2 / PAIRS;
     uint32_t dim = lane_index() % 4 * 4;
     Rotation rotations[PAIRS];
 #pragma unroll
     for (int i = 0; i < PAIRS; i++)
         rotations[i] = load_rotation(epilogue, place, i * GROUP + dim);
 #pragma unroll
-    for (int index = 0; index < FEATURES / DIM; index++) {
-        Head head = find_head(epilogue, row, place, across * (FEATURES / DIM) + index);
+    for (int index = 0; index < HEADS; index++) {
+        Head head = find_head(epilogue, row, place, across * HEADS + index);
         if (!head.to)
             continue;
 #pragma unroll
@@ -115,24 +117,23 @@ __device__ void finish_heads(const Epilogue &epilogue, uint32_t row, Row place, 
     }
 }
 
-template <st_dtype TYPE, Epilogue::Kind KIND>
+template <st_dtype TYPE, Epilogue::Kind KIND, int HALF>
 __device__ void finish_row(const Epilogue &epilogue, uint32_t row, Row place, uint32_t across,
-                           float4 (&fours)[GROUPS]) {
+                           float4 (&fours)[2 * HALF / GROUP]) {
+    constexpr int GROUPS = 2 * HALF / GROUP;
     uint32_t first = lane_index() % 4 * 4;
     if (epilogue.bias) {
 #pragma unroll
         for (int i = 0; i < GROUPS; i++)
-            fours[i] =
-                fours[i] + load4(epilogue.bias + first_feature(epilogue, across, i * GROUP / HALF) +
-                                 i * GROUP % HALF + first);
+            fours[i] = fours[i] + load4(epilogue.bias +
+                                        first_feature<HALF>(epilogue, across, i * GROUP / HALF) +
+                                        i * GROUP % HALF + first);
     }
     if constexpr (KIND == Epilogue::QKV) {
         if (epilogue.cache.head_dim == 64)
             finish_heads<TYPE, 64>(epilogue, row, place, across, fours);
         else
             finish_heads<TYPE, 128>(epilogue, row, place, across, fours);
-    } else if constexpr (KIND == Epilogue::ADD) {
-        finish_add<TYPE>(epilogue, row, across * FEATURES + first, GROUP, fours);
     } else {
 #pragma unroll
         for (int i = 0; i < GROUPS / 2; i++)
@@ -141,8 +142,8 @@ __device__ void finish_row(const Epilogue &epilogue, uint32_t row, Row place, ui
     }
 }
 
-template <st_dtype TYPE>
-__device__ void multiply_tile(float (&sums)[FEATURES / 2], Shared &shared, RingPlace &at,
+template <st_dtype TYPE, int HALF>
+__device__ void multiply_tile(float (&sums)[HALF], Shared<HALF> &shared, RingPlace &at,
                               int warpgroup, uint32_t inputs) {
     auto release = [&](uint32_t stage) {
         if (lane_index() < CLUSTER)
@@ -167,9 +168,10 @@ __device__ void multiply_tile(float (&sums)[FEATURES / 2], Shared &shared, RingP
     release(previous);
 }
 
-template <st_dtype TYPE, Epilogue::Kind KIND>
-__device__ void consume(const Problem &p, Shared &shared, int warp) {
-    float sums[FEATURES / 2] = {};
+template <st_dtype TYPE, Epilogue::Kind KIND, int HALF>
+__device__ void consume(const Problem &p, Shared<HALF> &shared, int warp) {
+    constexpr int GROUPS = 2 * HALF / GROUP;
+    float sums[HALF] = {};
     RingPlace at;
     for (uint32_t tile = blockIdx.x / CLUSTER; tile < p.grid.down * p.grid.across;
          tile += gridDim.x / CLUSTER) {
@@ -180,11 +182,9 @@ __device__ void consume(const Problem &p, Shared &shared, int warp) {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             uint32_t row = min(first_row + i * 8, p.rows - 1);
-            factors[i] = KIND != Epilogue::ADD && p.epilogue.scaled ? p.norm_factors[row] : 1.0F;
+            factors[i] = p.epilogue.scaled ? p.norm_factors[row] : 1.0F;
             if constexpr (KIND == Epilogue::QKV)
                 places[i] = p.epilogue.rows[row];
-            if constexpr (KIND == Epilogue::ADD)
-                prefetch_line(static_cast<uint16_t *>(p.epilogue.out) + size_t{row} * p.epilogue.width + place.y * FEATURES + lane_index() % 4 * 64);
         }
         multiply_tile<TYPE>(sums, shared, at, warp / 4, p.epilogue.inputs);
 #pragma unroll
@@ -196,15 +196,16 @@ __device__ void consume(const Problem &p, Shared &shared, int warp) {
                 fours[group] = float4{first[0], first[1], first[4], first[5]} * factors[i];
             }
             if (first_row + i * 8 < p.rows)
-                finish_row<TYPE, KIND>(p.epilogue, first_row + i * 8, places[i], place.y, fours);
+                finish_row<TYPE, KIND, HALF>(p.epilogue, first_row + i * 8, places[i], place.y,
+                                             fours);
         }
     }
 }
 
-template <st_dtype TYPE, Epilogue::Kind KIND>
+template <st_dtype TYPE, Epilogue::Kind KIND, int HALF>
 __global__ __launch_bounds__(THREADS, 1) void many_row_kernel(const __grid_constant__ Problem p) {
     extern __shared__ __align__(1024) char memory[];
-    auto &shared = *reinterpret_cast<Shared *>(memory);
+    auto &shared = *reinterpret_cast<Shared<HALF> *>(memory);
     if (threadIdx.x == 0) {
         prefetch_map(p.weights);
         prefetch_map(p.in);
@@ -229,27 +230,11 @@ __global__ __launch_bounds__(THREADS, 1) void many_row_kernel(const __grid_const
     }
 }
 
-} // namespace
-
-bool many_row_gemm_suits(const Device *device, const Epilogue &epilogue, uint32_t rows) {
-    if (epilogue.kind == Epilogue::LOGITS || epilogue.features % FEATURES != 0 ||
-        (epilogue.kind == Epilogue::ADD && epilogue.scaled) ||
-        !(tune("MANY", 5) >> epilogue.kind & 1))
-        return false;
-    Grid grid(epilogue, rows);
-    uint32_t clusters = device->multiprocessors / CLUSTER;
-    double offered = ST_ROUND_UP(grid.down * grid.across, clusters) * CLUSTER * ROWS * FEATURES;
-    return static_cast<double>(rows) * epilogue.features >= tune("FILL", 80) / 100.0 * offered;
-}
-
-void many_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
-                   const uint16_t *weights, uint32_t rows) {
+template <Epilogue::Kind KIND, int HALF>
+void launch_for(st_step *step, const Epilogue &epilogue, const uint16_t *in,
+                const uint16_t *weights, uint32_t rows) {
     Device *device = step->device;
     uint64_t inputs = epilogue.inputs;
-    if (epilogue.scaled)
-        launch(device, {"find_norm_factors", ST_CEIL_DIV(rows, 4), 4 * WARP},
-               ST_KERNEL_FOR(device, find_norm_factors), step->norm_factors, in, rows,
-               epilogue.inputs, epilogue.epsilon);
     // Row 8j + 2q + e of a group in shared memory is its feature 4q + 2j + e.
     Problem problem = {tensor_map(device, weights, inputs,
                                   {{2, inputs, 2},
@@ -258,17 +243,58 @@ void many_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                                    {epilogue.features / GROUP, GROUP * inputs, HALF / GROUP}}),
                        tensor_map(device, in, inputs, {{rows, inputs, ROWS}}),
                        epilogue,
-                       Grid(epilogue, rows),
+                       Grid(epilogue, rows, HALF),
                        rows,
                        step->norm_factors};
     uint32_t clusters =
         min(problem.grid.down * problem.grid.across, device->multiprocessors / CLUSTER);
-    launch(device, {"sm90 many_row_gemm", clusters * CLUSTER, THREADS, sizeof(Shared), CLUSTER},
-           epilogue.kind == Epilogue::QKV ? ST_KERNEL_FOR(device, many_row_kernel, Epilogue::QKV)
-           : epilogue.kind == Epilogue::ADD
-               ? ST_KERNEL_FOR(device, many_row_kernel, Epilogue::ADD)
-               : ST_KERNEL_FOR(device, many_row_kernel, Epilogue::GATED),
-           problem);
+    launch(device,
+           {"sm90 many_row_gemm", clusters * CLUSTER, THREADS, sizeof(Shared<HALF>), CLUSTER},
+           ST_KERNEL_FOR(device, many_row_kernel, KIND, HALF), problem);
+}
+
+/* The share of the card that has work, if tiles are 2 × `half` features wide. */
+double fill(const Device *device, const Epilogue &epilogue, uint32_t rows, int half) {
+    if (epilogue.features % (2 * half) != 0)
+        return 0;
+    Grid grid(epilogue, rows, half);
+    uint32_t clusters = device->multiprocessors / CLUSTER;
+    return static_cast<double>(ST_CEIL_DIV(rows, ROWS) * grid.across) /
+           (ST_ROUND_UP(grid.down * grid.across, clusters) * CLUSTER);
+}
+
+/* Narrower tiles read more for each product, so they must fill the card clearly better. */
+int best_half(const Device *device, const Epilogue &epilogue, uint32_t rows) {
+    int best = 128;
+    for (int half : {112, 96})
+        if (epilogue.kind == Epilogue::GATED &&
+            fill(device, epilogue, rows, half) >
+                tune("GAIN", 104) / 100.0 * fill(device, epilogue, rows, best))
+            best = half;
+    return best;
+}
+
+} // namespace
+
+bool many_row_gemm_suits(const Device *device, const Epilogue &epilogue, uint32_t rows) {
+    return (tune("MANY", 5) >> epilogue.kind & 1) &&
+           (epilogue.kind == Epilogue::QKV || epilogue.kind == Epilogue::GATED) &&
+           fill(device, epilogue, rows, best_half(device, epilogue, rows)) >=
+               tune("FILL", 80) / 100.0;
+}
+
+void many_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
+                   const uint16_t *weights, uint32_t rows) {
+    Device *device = step->device;
+    if (epilogue.scaled)
+        launch(device, {"find_norm_factors", ST_CEIL_DIV(rows, 4), 4 * WARP},
+               ST_KERNEL_FOR(device, find_norm_factors), step->norm_factors, in, rows,
+               epilogue.inputs, epilogue.epsilon);
+    int half = best_half(device, epilogue, rows);
+    (epilogue.kind == Epilogue::QKV ? launch_for<Epilogue::QKV, 128>
+     : half == 128                  ? launch_for<Epilogue::GATED, 128>
+     : half == 112                  ? launch_for<Epilogue::GATED, 112>
+                   : launch_for<Epilogue::GATED, 96>)(step, epilogue, in, weights, rows);
 }
 
 } // namespace st::sm90

@@ -3,12 +3,11 @@
  * Blocks are persistent, and draw jobs (128 rows of one head) from a counter. One warp copies
  * queries, keys and values with TMA. Two warpgroups of 64 rows take turns at the tensor cores, so
  * that one's softmax runs under the other's products. A job goes through its keys from the last
- * to the first, which puts all masking at its start. */
+ * to the first, so that the causal mask comes at its start. */
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/cuda/softmax.cuh"
-#include "kernels/cuda/sm90/tune.h"
 
 namespace st::sm90 {
 namespace {
@@ -21,6 +20,10 @@ static_assert(KEYS == PREFILL_TILE, "queries, keys and values share one tile typ
 struct Job {
     PrefillTile tile; /* no rows: there are no more jobs */
     uint32_t head;
+
+    __device__ int first_key_tile(int window) const {
+        return max(static_cast<int>(tile.position) + 1 - window, 0) / KEYS;
+    }
 
     __device__ int last_key_tile() const {
         return (tile.position + tile.rows - 1) / KEYS;
@@ -117,9 +120,9 @@ template <int DIM> struct Producer {
             // Keys are needed one tile ahead of values.
             int key_tile = job.last_key_tile(), row = box_row(job, key_tile);
             load_keys(tiles, row);
-            for (; key_tile >= 0; key_tile--, tiles++) {
+            for (int first = job.first_key_tile(a.window); key_tile >= first; key_tile--, tiles++) {
                 int next_row = box_row(job, max(key_tile - 1, 0));
-                if (key_tile > 0)
+                if (key_tile > first)
                     load_keys(tiles + 1, next_row);
                 load_values(tiles, row, job.tile.length - key_tile * KEYS);
                 row = next_row;
@@ -171,9 +174,7 @@ template <st_dtype TYPE, int DIM> struct Consumer {
         wait_for_products<PENDING>();
         pin(scores);
         shared.key_pipe.empty[number % STAGES].arrive_warp();
-        int visible = position + 1 - key_tile * KEYS;
-        if (visible < KEYS)
-            mask_scores(scores, {visible + lane_index() / 4, visible + lane_index() / 4 + 8});
+        Visible{position - key_tile * KEYS, 1, a.window}.apply(scores);
         softmax.update(scores, a.scale);
     }
 
@@ -222,29 +223,30 @@ template <st_dtype TYPE, int DIM> struct Consumer {
                 break;
             Operand queries(shared.queries[stage][0] + group * 64 * BOX_ROW_BYTES);
             Softmax softmax;
-            int last = job.last_key_tile(), position = job.tile.position + warp * 16;
+            int first = job.first_key_tile(a.window), last = job.last_key_tile();
+            int position = job.tile.position + warp * 16;
 
             wait_for_keys(tiles);
             start_scores(queries, tiles);
             weigh<0>(softmax, position, last, tiles);
             pack_weights<TYPE>(weights, scores);
-            if (last > 0)
+            if (last > first)
                 wait_for_keys(tiles + 1);
             // This tile's scores and the last one's sums are both under way during the softmax.
-            for (int key_tile = last - 1; key_tile >= 0; key_tile--) {
+            for (int key_tile = last - 1; key_tile >= first; key_tile--) {
                 sync_threads(TURN + group, 2 * WARPGROUP);
                 start_scores(queries, tiles + 1);
                 start_sums(tiles, key_tile < last - 1);
                 arrive_threads(TURN + 1 - group, 2 * WARPGROUP);
                 weigh<1>(softmax, position, key_tile, tiles + 1);
                 // Without a branch here, ptxas moves the wait for the sums above the softmax.
-                if (key_tile > 0)
+                if (key_tile > first)
                     wait_for_keys(tiles + 2);
                 finish_sums();
                 softmax.rescale(sums);
                 pack_weights<TYPE>(weights, scores);
             }
-            start_sums(tiles, last > 0);
+            start_sums(tiles, last > first);
             finish_sums();
             store(softmax, job);
             shared.query_pipe.empty[stage].arrive_warp();
@@ -290,7 +292,7 @@ uint32_t section_heads(const Device *device, const Attention &a) {
     size_t head_bytes = 2 * sizeof(uint16_t) * a.batch.longest_prefill * a.cache.head_dim;
     uint32_t kv_heads = a.cache.kv_heads;
     while (kv_heads > 1 &&
-           (a.cache.kv_heads % kv_heads != 0 || kv_heads * head_bytes > device->l2_bytes / tune("L2DIV", 3)))
+           (a.cache.kv_heads % kv_heads != 0 || kv_heads * head_bytes > device->l2_bytes / 3))
         kv_heads--;
     return kv_heads * a.group;
 }
@@ -299,7 +301,8 @@ template <int DIM> void launch_for(Device *device, const Attention &a) {
     uint32_t width = a.heads * DIM, jobs = a.batch.prefill_tile_count * a.heads;
     Problem problem = {
         tensor_map(device, a.queries, width, {{a.batch.shape.rows, width, PREFILL_TILE}}),
-        tensor_map(device, a.cache.data, DIM, {{cache_rows(a.cache), DIM, a.cache.block_tokens}}), section_heads(device, a)};
+        tensor_map(device, a.cache.data, DIM, {{cache_rows(a.cache), DIM, a.cache.block_tokens}}),
+        section_heads(device, a)};
     launch(device,
            {"sm90 prefill_attention", min(jobs, device->multiprocessors), THREADS,
             sizeof(Shared<DIM>)},

@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "kernels/cuda/sm90/tune.h"
-
 namespace st::sm90 {
 
 CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
@@ -21,8 +19,7 @@ CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
     CUresult status =
         encode ? encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void *>(base), sizes,
                         stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B,
-                        (CUtensorMapL2promotion)tune("PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
                : CUDA_ERROR_NOT_FOUND;
     if (status != CUDA_SUCCESS) {

@@ -54,15 +54,18 @@ template <int PENDING> __device__ inline void wait_for_products() {
 #define ST_SUMS_16(i) ST_SUMS_8(i), ST_SUMS_8((i) + 8)
 #define ST_SUMS_32(i) ST_SUMS_16(i), ST_SUMS_16((i) + 16)
 #define ST_SUMS_64(i) ST_SUMS_32(i), ST_SUMS_32((i) + 32)
-#define ST_SUMS_128(i) ST_SUMS_64(i), ST_SUMS_64((i) + 64)
+#define ST_SUMS_96(i) ST_SUMS_64(i), ST_SUMS_32((i) + 64)
+#define ST_SUMS_112(i) ST_SUMS_96(i), ST_SUMS_16((i) + 96)
+#define ST_SUMS_128(i) ST_SUMS_112(i), ST_SUMS_16((i) + 112)
 #define ST_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define ST_NAMES_4 "%0,%1,%2,%3"
 #define ST_NAMES_8 ST_NAMES_4 ",%4,%5,%6,%7"
 #define ST_NAMES_16 ST_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define ST_NAMES_32 ST_NAMES_16 ",%16,%17,%18,%19" ST_TEN(2) ",%30,%31"
 #define ST_NAMES_64 ST_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39" ST_TEN(4) ST_TEN(5) ",%60,%61,%62,%63"
-#define ST_NAMES_128 ST_NAMES_64 ",%64,%65,%66,%67,%68,%69" ST_TEN(7) ST_TEN(8) ST_TEN(9) ST_TEN(10) \
-    ST_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define ST_NAMES_96 ST_NAMES_64 ",%64,%65,%66,%67,%68,%69" ST_TEN(7) ST_TEN(8) ",%90,%91,%92,%93,%94,%95"
+#define ST_NAMES_112 ST_NAMES_96 ",%96,%97,%98,%99" ST_TEN(10) ",%110,%111"
+#define ST_NAMES_128 ST_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define ST_WGMMA_OF(type, n, count, keep, operands, ...)                                           \
     asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;\n"                             \
@@ -75,13 +78,15 @@ template <int PENDING> __device__ inline void wait_for_products() {
 /* Both operands have the summed index along their rows. Without `keep`, sums start from zero. */
 template <st_dtype TYPE, int COUNT>
 __device__ inline void multiply(float (&sums)[COUNT], Operand a, Operand b, bool keep) {
-    static_assert(COUNT >= 4 && COUNT <= 128 && (COUNT & (COUNT - 1)) == 0);
+    static_assert(COUNT == 96 || COUNT == 112 || (COUNT >= 4 && 128 % COUNT == 0));
 #define ST_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{keep})
     ST_WGMMA(8, 4, "%6", "%4, %5, keep, 1, 1, 0, 0", ST_INPUTS);
     ST_WGMMA(16, 8, "%10", "%8, %9, keep, 1, 1, 0, 0", ST_INPUTS);
     ST_WGMMA(32, 16, "%18", "%16, %17, keep, 1, 1, 0, 0", ST_INPUTS);
     ST_WGMMA(64, 32, "%34", "%32, %33, keep, 1, 1, 0, 0", ST_INPUTS);
     ST_WGMMA(128, 64, "%66", "%64, %65, keep, 1, 1, 0, 0", ST_INPUTS);
+    ST_WGMMA(192, 96, "%98", "%96, %97, keep, 1, 1, 0, 0", ST_INPUTS);
+    ST_WGMMA(224, 112, "%114", "%112, %113, keep, 1, 1, 0, 0", ST_INPUTS);
     ST_WGMMA(256, 128, "%130", "%128, %129, keep, 1, 1, 0, 0", ST_INPUTS);
 #undef ST_INPUTS
 }
