@@ -20,12 +20,17 @@ test:
 	@$(MAKE) test-plain
 	@$(MAKE) test-sanitized
 
+# Criterion's own summary leaves skipped tests out.
+COUNT_SKIPS = awk -F' \# SKIP ' 'NF > 1 { n[$$2]++ } END { for (why in n) print "SKIPPED [" n[why] "]", why }'
+
 # Without abort_on_error, Criterion would pass a test that leaks.
 test-plain: export ASAN_OPTIONS ?= abort_on_error=1
 test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
 test-plain: all $(SUITES) $(BUILD)/tests/probe $(VENV)/test.ok
-	@for suite in $(SUITES); do echo $$suite; $$suite || exit; done
+	@for suite in $(SUITES); do echo $$suite; $$suite --tap=$$suite.tap || exit; \
+	    $(COUNT_SKIPS) $$suite.tap; done
 	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(ARGS)
 
+# The default model would take minutes under the sanitizers, through the code that small ones run.
 test-sanitized:
-	@$(MAKE) test-plain BUILD=$(BUILD)/sanitize CUDA=0 SANITIZE='$(SANITIZERS)'
+	@ST_TEST_DEFAULT_MODEL= $(MAKE) test-plain BUILD=$(BUILD)/sanitize CUDA=0 SANITIZE='$(SANITIZERS)'
