@@ -10,6 +10,11 @@ typedef enum { ST_DEVICES_AUTO, ST_DEVICES_CPU, ST_DEVICES_CUDA } st_device_choi
 typedef enum { ST_PRECISION_AUTO, ST_PRECISION_BF16, ST_PRECISION_FP16 } st_precision;
 
 typedef struct {
+    char **items;
+    uint32_t count;
+} st_texts;
+
+typedef struct {
     st_role role;
     int32_t *devices; /* one a rank; NULL until the worker is placed */
     uint32_t device_count, tensor_parallel, pipeline_parallel;
@@ -57,6 +62,7 @@ typedef struct {
     } limits;
     struct {
         char *api_key_file, *admin_key_file;
+        st_texts allowed_origins, allowed_hosts;
     } auth;
     struct {
         char *listen, *secret_file;

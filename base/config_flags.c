@@ -236,8 +236,6 @@ static const char *unsupported_setting(const st_config *config) {
         return "tensor_parallel or pipeline_parallel above 1";
     if (config->cache.host_gib > 0)
         return "cache.host_gib above 0";
-    if (config->auth.api_key_file || config->auth.admin_key_file)
-        return "auth.api_key_file or auth.admin_key_file";
     if (config->cluster.listen || config->cluster.secret_file)
         return "cluster.listen or cluster.secret_file";
     return NULL;

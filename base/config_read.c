@@ -39,6 +39,13 @@ static void store_text(char **field, char *text) {
     *field = text;
 }
 
+static void reset_texts(st_texts *texts) {
+    for (uint32_t i = 0; i < texts->count; i++)
+        free(texts->items[i]);
+    free((void *)texts->items);
+    *texts = (st_texts){0};
+}
+
 static void reset_devices(st_worker_config *worker) {
     free(worker->devices);
     worker->devices = NULL;
@@ -58,8 +65,12 @@ static void reset(const st_setting *setting, void *record) {
     switch (setting->kind) {
     case ST_SETTING_TEXT:
     case ST_SETTING_PATH:
+    case ST_SETTING_OBJECT:
         store_text(st_setting_field(setting, record),
                    setting->initial_text ? st_format("%s", setting->initial_text) : NULL);
+        break;
+    case ST_SETTING_TEXTS:
+        reset_texts(st_setting_field(setting, record));
         break;
     case ST_SETTING_GROUP:
     case ST_SETTING_SWITCHED_GROUP:
@@ -85,8 +96,11 @@ void st_config_set_defaults(st_config *config) {
 
 static void free_texts(const st_setting *group, st_config *config) {
     for (const st_setting *member = group->members; member->name; member++) {
-        if (member->kind == ST_SETTING_TEXT || member->kind == ST_SETTING_PATH)
+        if (member->kind == ST_SETTING_TEXT || member->kind == ST_SETTING_PATH ||
+            member->kind == ST_SETTING_OBJECT)
             free(*(char **)st_setting_field(member, config));
+        else if (member->kind == ST_SETTING_TEXTS)
+            reset_texts(st_setting_field(member, config));
         else if (member->members && member->kind != ST_SETTING_WORKERS)
             free_texts(member, config);
     }
@@ -150,6 +164,8 @@ static void describe_allowed(st_buf *out, const st_setting *setting) {
         [ST_SETTING_BOOL] = "true or false",
         [ST_SETTING_TEXT] = "a string that is not empty and has no control characters",
         [ST_SETTING_PATH] = "a file's path, as a string",
+        [ST_SETTING_TEXTS] = "an array of strings that are not empty",
+        [ST_SETTING_OBJECT] = "an object",
         [ST_SETTING_GROUP] = "an object",
         [ST_SETTING_SWITCHED_GROUP] = "an object, or false",
         [ST_SETTING_WORKERS] = "an array of up to 1024 workers, such as [{\"role\": \"both\"}]",
@@ -252,13 +268,41 @@ static bool read_number(const place *at, const st_json *value) {
     return true;
 }
 
+static bool is_plain_text(const st_json *value, st_str *text) {
+    if (!st_json_string(value, text) || text->length == 0)
+        return false;
+    for (size_t i = 0; i < text->length; i++)
+        if ((unsigned char)text->data[i] < ' ')
+            return false;
+    return true;
+}
+
+/* A lone string stands for a list of one. */
+static bool read_texts(const place *at, const st_json *value) {
+    st_texts *texts = field_at(at);
+    bool listed = st_json_type_of(value) == ST_JSON_ARRAY;
+    size_t count = listed ? st_json_count(value) : 1;
+    reset_texts(texts);
+    texts->items = (char **)st_alloc(count, sizeof *texts->items);
+    const st_json *item = listed ? st_json_first(value) : value;
+    for (st_str text; texts->count < count && is_plain_text(item, &text); item = st_json_next(item))
+        texts->items[texts->count++] = st_str_copy(text);
+    return texts->count == count;
+}
+
+static bool read_object(const place *at, const st_json *value) {
+    if (st_json_type_of(value) != ST_JSON_OBJECT)
+        return false;
+    st_buf text = {0};
+    st_json_write(&text, value);
+    store_text(field_at(at), text.data);
+    return true;
+}
+
 static bool read_text(const place *at, const st_json *value) {
     st_str text;
-    if (!st_json_string(value, &text) || text.length == 0)
+    if (!is_plain_text(value, &text))
         return false;
-    for (size_t i = 0; i < text.length; i++)
-        if ((unsigned char)text.data[i] < ' ')
-            return false;
     bool relative = at->setting->kind == ST_SETTING_PATH && at->folder && text.data[0] != '/';
     store_text(field_at(at),
                relative ? st_format("%s/%s", at->folder, text.data) : st_str_copy(text));
@@ -379,6 +423,10 @@ static bool read_value(const place *at, const st_json *value, st_error *error) {
     case ST_SETTING_TEXT:
     case ST_SETTING_PATH:
         return read_text(at, value) || refuse(at, value, error);
+    case ST_SETTING_TEXTS:
+        return read_texts(at, value) || refuse(at, value, error);
+    case ST_SETTING_OBJECT:
+        return read_object(at, value) || refuse(at, value, error);
     case ST_SETTING_CHOICE:
         return read_choice(at, value) || refuse(at, value, error);
     case ST_SETTING_GROUP:

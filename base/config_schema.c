@@ -70,6 +70,8 @@ static const st_setting LIMITS[] = {
 static const st_setting AUTH[] = {
     {KEY("api_key_file", PATH, auth.api_key_file)},
     {KEY("admin_key_file", PATH, auth.admin_key_file)},
+    {KEY("allowed_origins", TEXTS, auth.allowed_origins)},
+    {KEY("allowed_hosts", TEXTS, auth.allowed_hosts)},
     {0},
 };
 

@@ -14,6 +14,8 @@ typedef enum {
     ST_SETTING_DOUBLE,
     ST_SETTING_TEXT,
     ST_SETTING_PATH,   /* text that is relative to the config file */
+    ST_SETTING_TEXTS,  /* an st_texts */
+    ST_SETTING_OBJECT, /* any JSON object, kept as text */
     ST_SETTING_CHOICE, /* an enum */
     ST_SETTING_GROUP,
     ST_SETTING_SWITCHED_GROUP, /* a group that may be `false`; its own field is a bool */

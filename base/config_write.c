@@ -31,6 +31,15 @@ static void write_text(const char *text, st_buf *out) {
         st_buf_puts(out, "null");
 }
 
+static void write_texts(const st_texts *texts, st_buf *out) {
+    st_buf_puts(out, "[");
+    for (uint32_t i = 0; i < texts->count; i++) {
+        st_buf_puts(out, i ? ", " : "");
+        write_text(texts->items[i], out);
+    }
+    st_buf_puts(out, "]");
+}
+
 static void write_workers(const st_setting *setting, const st_config *config, st_buf *out) {
     if (config->worker_count == 0) {
         st_buf_puts(out, config->workers_named ? "[]" : "null");
@@ -72,6 +81,12 @@ static void write_setting(const st_setting *setting, const void *record, st_buf 
     case ST_SETTING_TEXT:
     case ST_SETTING_PATH:
         write_text(*(char *const *)field, out);
+        break;
+    case ST_SETTING_TEXTS:
+        write_texts(field, out);
+        break;
+    case ST_SETTING_OBJECT:
+        st_buf_puts(out, *(char *const *)field ? *(char *const *)field : "null");
         break;
     case ST_SETTING_CHOICE:
         write_text(setting->choices[*(const uint32_t *)field], out);

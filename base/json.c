@@ -188,3 +188,31 @@ void st_json_write_float(st_buf *buf, float value) {
     }
     st_buf_puts(buf, digits);
 }
+
+static void write_container(st_buf *buf, const st_json *container, bool keyed) {
+    st_buf_puts(buf, keyed ? "{" : "[");
+    ST_JSON_FOREACH (member, container) {
+        st_buf_puts(buf, member == container->child ? "" : ",");
+        if (keyed) {
+            st_json_write_string(buf, st_json_key(member));
+            st_buf_puts(buf, ":");
+        }
+        st_json_write(buf, member);
+    }
+    st_buf_puts(buf, keyed ? "}" : "]");
+}
+
+void st_json_write(st_buf *buf, const st_json *value) {
+    st_str text;
+    bool truth = false;
+    if (st_json_string(value, &text))
+        st_json_write_string(buf, text);
+    else if (st_json_number_source(value, &text))
+        st_buf_append_str(buf, text);
+    else if (st_json_bool(value, &truth))
+        st_buf_puts(buf, truth ? "true" : "false");
+    else if (st_json_type_of(value) == ST_JSON_NULL)
+        st_buf_puts(buf, "null");
+    else
+        write_container(buf, value, cJSON_IsObject(value));
+}

@@ -53,6 +53,8 @@ bool st_json_string(const st_json *value, st_str *out);
 /* A number as it was written, which tells 1.0 from 1. */
 bool st_json_number_source(const st_json *value, st_str *out);
 
+/* Writes a value with no white space, its numbers as they were written. */
+void st_json_write(st_buf *buf, const st_json *value);
 /* Writes a quoted string; bytes that are not UTF-8 become U+FFFD. */
 void st_json_write_string(st_buf *buf, st_str text);
 /* Each writes digits that read back as the same value, or null for one that is not finite. */

@@ -17,6 +17,10 @@ void st_failure_set(st_failure *failure, int status, const char *code, const cha
 }
 
 static const char *type_of(int status) {
+    if (status == 401)
+        return "authentication_error";
+    if (status == 403)
+        return "permission_error";
     if (status == 429)
         return "rate_limit_error";
     return status < 500 ? "invalid_request_error" : "server_error";

@@ -18,6 +18,7 @@ enum {
 
 static const st_http_limits FIXED_HTTP_LIMITS = {
     .head_bytes = 32 << 10,
+    .grace_ms = 5000,
     .read_timeout_ms = 30000,
     .write_timeout_ms = 300000,
     .idle_timeout_ms = 600000,
@@ -61,6 +62,7 @@ struct front_state {
 static void stop(front_state *front) {
     if (atomic_exchange(&front->stopped, true))
         return;
+    st_door_free(front->api.door); /* while the port is ours, and so the key file too */
     st_http_server_close(front->http);
     if (front->api.supervisor)
         st_supervisor_stop(front->api.supervisor);
@@ -213,18 +215,17 @@ static void begin_getting_model(front_state *front) {
 }
 
 /* Takes all the file descriptors allowed, and keeps enough from clients to restart a worker. */
-static uint32_t connection_limit(const st_config *config) {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0)
-        return config->limits.connections;
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
+static void limit_connections(st_http_limits *limits, const st_config *config) {
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 &&
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
         files.rlim_cur = files.rlim_max;
     rlim_t kept = ST_MIN(OWN_FILES + config->worker_count, files.rlim_cur / 2);
-    if (config->limits.connections <= files.rlim_cur - kept)
-        return config->limits.connections;
-    uint32_t most = (uint32_t)(files.rlim_cur - kept);
-    st_log(ST_LOG_WARNING, "only %u of limits.connections can be open; raise `ulimit -n`", most);
-    return most;
+    limits->refused_connections = (uint32_t)ST_MIN(kept, OWN_FILES) / 4;
+    limits->connections = (uint32_t)ST_MIN(config->limits.connections, files.rlim_cur - kept);
+    if (limits->connections < config->limits.connections)
+        st_log(ST_LOG_WARNING, "only %u of limits.connections can be open; raise `ulimit -n`",
+               limits->connections);
 }
 
 static void begin(front_state *front) {
@@ -242,15 +243,21 @@ static void begin(front_state *front) {
     st_http_limits limits = FIXED_HTTP_LIMITS;
     limits.body_bytes = config->limits.body_bytes;
     limits.buffered_bytes = config->limits.buffered_bytes;
-    limits.connections = connection_limit(config);
+    limit_connections(&limits, config);
     front->api = (st_api){.loop = &front->loop, .config = config, .served = &front->served};
-    front->http = st_http_server_create(&front->loop, limits, st_api_handle, &front->api);
+    front->http = st_http_server_create(&front->loop, limits, st_api_handler(&front->api));
     front->port = config->listen.port;
     st_error error;
+    front->api.door = st_door_create(config, &error);
+    if (!front->api.door) {
+        fail(front, ST_EXIT_USAGE, &error);
+        return;
+    }
     if (!st_http_server_listen(front->http, config->listen.host, &front->port, &error)) {
         fail(front, ST_EXIT_FAILURE, &error);
         return;
     }
+    st_door_publish_admin_key(front->api.door, front->port);
     st_log(ST_LOG_INFO, "bound to %s port %u; loading %s", config->listen.host, front->port,
            config->model);
     begin_step(front, (start_step){place_workers, begin_getting_model});

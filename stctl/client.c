@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_KEY_BYTES = 4096, MAX_OBJECT_BYTES = 256 << 20, CONNECT_S = 10, GET_S = 30 };
+#include "base/key_file.h"
+
+enum { MAX_OBJECT_BYTES = 256 << 20, CONNECT_S = 10, GET_S = 30 };
 
 static st_str trimmed(st_str text) {
     if (text.length >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0)
@@ -17,24 +19,33 @@ static st_str trimmed(st_str text) {
     return text;
 }
 
-static bool is_one_word(st_str text) {
-    for (size_t i = 0; i < text.length; i++)
-        if (!isgraph((unsigned char)text.data[i]))
-            return false;
-    return text.length > 0;
+/* The header for a file's key, or NULL. */
+static char *read_authorization(const char *path, st_error *error) {
+    st_keys keys = {0};
+    bool ok = st_key_file_read(path, &keys, error) &&
+              (keys.count == 1 || st_fail(error, "%s must hold one key, not several", path));
+    char *header = ok ? st_format("Authorization: Bearer %s", keys.items[0]) : NULL;
+    st_keys_free(&keys);
+    return header;
 }
 
-static bool read_key(st_client *client, const char *path, st_error *error) {
-    st_buf content = {0};
-    if (st_buf_read_file(&content, path, MAX_KEY_BYTES, error)) {
-        st_str key = trimmed(st_buf_str(&content));
-        if (is_one_word(key))
-            client->authorization = st_format("Authorization: Bearer %.*s", ST_STR_ARGS(key));
-        else
-            st_error_set(error, "%s must hold one key, in ASCII with no spaces", path);
+/* The header for the admin key that a server on this machine wrote, or NULL. */
+static char *local_admin_authorization(const char *url) {
+    CURLU *parts = curl_url();
+    char *host = NULL, *port = NULL, *path = NULL;
+    curl_url_set(parts, CURLUPART_URL, url, 0);
+    if (curl_url_get(parts, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
+        curl_url_get(parts, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK) {
+        host[strcspn(host, "]")] = '\0';
+        path = st_admin_key_find(host + (host[0] == '['), (uint32_t)strtoul(port, NULL, 10));
     }
-    st_buf_free(&content);
-    return client->authorization != NULL;
+    st_error ignored; /* the server will say that it needs a key */
+    char *header = path ? read_authorization(path, &ignored) : NULL;
+    free(path);
+    curl_free(host);
+    curl_free(port);
+    curl_url_cleanup(parts);
+    return header;
 }
 
 static bool is_server_url(const char *url) {
@@ -53,7 +64,8 @@ bool st_client_open(st_client *client, const char *url, const char *key_file, st
                        url);
     for (char *last = strchr(client->url, '\0') - 1; *last == '/'; last--)
         *last = '\0';
-    return !key_file || read_key(client, key_file, error);
+    client->authorization = key_file ? read_authorization(key_file, error) : NULL;
+    return !key_file || client->authorization;
 }
 
 void st_client_close(st_client *client) {
@@ -149,8 +161,10 @@ st_exit st_client_call(const st_client *client, const st_call *call, st_error *e
     transfer t = {.call = call, .url = url, .curl = curl_easy_init(), .error = error};
     ST_ASSERT(t.curl);
     struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
-    if (client->authorization)
-        headers = curl_slist_append(headers, client->authorization);
+    char *found = call->admin && !client->authorization ? local_admin_authorization(url) : NULL;
+    if (found || client->authorization)
+        headers = curl_slist_append(headers, found ? found : client->authorization);
+    free(found);
     curl_easy_setopt(t.curl, CURLOPT_URL, url);
     curl_easy_setopt(t.curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(t.curl, CURLOPT_WRITEFUNCTION, receive);

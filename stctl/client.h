@@ -27,6 +27,7 @@ typedef struct {
     const char *path;
     const char *body; /* JSON to POST; NULL for a GET */
     bool streamed;    /* the reply is one object a line, and each is handed over as it comes */
+    bool admin;       /* with no key given, it sends the one that a local server wrote */
     st_reply_fn *on_reply;
     void *context;
 } st_call;

@@ -33,15 +33,17 @@ static void ready(st_api *api, st_http_exchange *exchange) {
 }
 
 typedef struct {
-    const char *method, *path;
+    const char *method;
+    const char *path; /* may hold one {name}, which stands for any text */
+    st_access access;
     void (*answer)(st_api *api, st_http_exchange *exchange);
 } api_route;
 
 static const api_route ROUTES[] = {
-    {"POST", "/generate", st_api_generate},
-    {"GET", "/health", health},
-    {"GET", "/ready", ready},
-    {"GET", "/admin/status", st_api_status},
+    {"POST", "/generate", ST_ACCESS_API, st_api_generate},
+    {"GET", "/health", ST_ACCESS_OPEN, health},
+    {"GET", "/ready", ST_ACCESS_OPEN, ready},
+    {"GET", "/admin/status", ST_ACCESS_API, st_api_status},
 };
 
 static void refuse_path(st_http_exchange *exchange) {
@@ -56,24 +58,70 @@ static void refuse_path(st_http_exchange *exchange) {
     st_http_reply_failure(exchange, &failure);
 }
 
-static void refuse_method(st_http_exchange *exchange, const api_route *route) {
-    st_failure failure;
-    st_failure_set(&failure, 405, "method_not_allowed", NULL, "%s takes %s, not %s", route->path,
-                   route->method, st_http_method(exchange));
-    st_http_add_header(exchange, "Allow",
-                       strcmp(route->method, "GET") == 0 ? "GET, HEAD" : route->method);
-    st_http_reply_failure(exchange, &failure);
+/* `segment` becomes what stands where the pattern has a name in braces. */
+static bool has_path(const api_route *route, st_str path, st_str *segment) {
+    size_t before = strcspn(route->path, "{");
+    if (!route->path[before])
+        return st_str_is(path, route->path);
+    st_str after = st_str_from(strchr(route->path, '}') + 1);
+    if (path.length <= before + after.length || memcmp(path.data, route->path, before) != 0)
+        return false;
+    *segment = (st_str){path.data + before, path.length - before - after.length};
+    return memcmp(segment->data + segment->length, after.data, after.length) == 0;
 }
 
-void st_api_handle(void *context, st_http_exchange *exchange) {
-    for (size_t i = 0; i < ST_COUNT(ROUTES); i++) {
-        if (!st_str_is(st_http_path(exchange), ROUTES[i].path))
-            continue;
-        if (strcmp(st_http_method(exchange), ROUTES[i].method) == 0)
-            ROUTES[i].answer(context, exchange);
-        else
-            refuse_method(exchange, &ROUTES[i]);
+static const api_route *find_route(const st_http_exchange *exchange, st_str *segment) {
+    st_str path = st_http_path(exchange);
+    for (size_t i = 0; i < ST_COUNT(ROUTES); i++)
+        if (has_path(&ROUTES[i], path, segment) &&
+            strcmp(st_http_method(exchange), ROUTES[i].method) == 0)
+            return &ROUTES[i];
+    return NULL;
+}
+
+st_str st_api_path_parameter(const st_http_exchange *exchange) {
+    st_str segment = ST_STR("");
+    find_route(exchange, &segment);
+    return segment;
+}
+
+static void refuse_route(st_http_exchange *exchange) {
+    st_buf methods = {0};
+    for (size_t i = 0; i < ST_COUNT(ROUTES); i++)
+        if (has_path(&ROUTES[i], st_http_path(exchange), &(st_str){0}))
+            st_buf_printf(&methods, "%s%s", methods.length ? ", " : "",
+                          strcmp(ROUTES[i].method, "GET") == 0 ? "GET, HEAD" : ROUTES[i].method);
+    if (methods.length == 0) {
+        refuse_path(exchange);
         return;
     }
-    refuse_path(exchange);
+    st_failure failure;
+    st_failure_set(&failure, 405, "method_not_allowed", NULL, "this route takes %s, not %s",
+                   methods.data, st_http_method(exchange));
+    st_http_add_header(exchange, "Allow", methods.data);
+    st_http_reply_failure(exchange, &failure);
+    st_buf_free(&methods);
+}
+
+static bool screen(void *context, st_http_exchange *exchange, st_failure *failure) {
+    const st_api *api = context;
+    const api_route *route = find_route(exchange, &(st_str){0});
+    st_access access = route ? route->access : ST_ACCESS_API;
+    return st_door_admits_site(api->door, exchange, failure) &&
+           (st_door_is_preflight(exchange) ||
+            st_door_admits_key(api->door, exchange, access, failure));
+}
+
+static void answer(void *context, st_http_exchange *exchange) {
+    const api_route *route = find_route(exchange, &(st_str){0});
+    if (route)
+        route->answer(context, exchange);
+    else if (st_door_is_preflight(exchange))
+        st_door_answer_preflight(exchange);
+    else
+        refuse_route(exchange);
+}
+
+st_http_handler st_api_handler(st_api *api) {
+    return (st_http_handler){screen, answer, api};
 }

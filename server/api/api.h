@@ -1,7 +1,7 @@
 /* The HTTP routes, and what they may see of the front. */
 #pragma once
 
-#include "server/http/http.h"
+#include "server/api/door.h"
 #include "server/supervisor.h"
 
 typedef enum { ST_API_STARTING, ST_API_SERVING, ST_API_DRAINING } st_api_phase;
@@ -10,12 +10,15 @@ typedef struct {
     uv_loop_t *loop;
     const st_config *config;
     const st_served_model *served;
+    st_door *door;
     st_supervisor *supervisor; /* NULL until the model is on disk */
     st_api_phase phase;
 } st_api;
 
-/* The HTTP server's handler; `context` is an st_api. */
-void st_api_handle(void *context, st_http_exchange *exchange);
+st_http_handler st_api_handler(st_api *api);
+
+/* The part of the path that stands for the {name} in its route, as it was sent. */
+st_str st_api_path_parameter(const st_http_exchange *exchange);
 
 /* Whether new requests are taken now. */
 bool st_api_is_open(const st_api *api, st_failure *failure);

@@ -222,6 +222,7 @@ void st_call_start(st_api *api, st_http_exchange *exchange, const st_dialect *di
     call->state = st_alloc(1, dialect->state_bytes);
     call->exchange = exchange;
     call->request = st_request_create();
+    st_http_set_request_id(exchange, call->request->id);
     call->form =
         accept && strcasestr(accept, "text/event-stream") ? ST_REPLY_EVENTS : ST_REPLY_LINES;
     call->text = st_http_take_body(exchange);

@@ -22,6 +22,10 @@ static uint64_t now_ms(const st_http_connection *connection) {
 }
 
 static void enter(st_http_connection *connection, st_http_state state, uint64_t timeout_ms) {
+    if (connection->state == ST_HTTP_IDLE)
+        TAILQ_REMOVE(&connection->server->idle, connection, in_idle);
+    if (state == ST_HTTP_IDLE)
+        TAILQ_INSERT_TAIL(&connection->server->idle, connection, in_idle);
     connection->state = state;
     connection->deadline_ms = now_ms(connection) + timeout_ms;
 }
@@ -84,7 +88,8 @@ static void on_closed(uv_handle_t *handle) {
 void st_http_connection_close(st_http_connection *connection) {
     if (connection->state == ST_HTTP_CLOSED)
         return;
-    connection->state = ST_HTTP_CLOSED;
+    enter(connection, ST_HTTP_CLOSED, 0);
+    st_http_log_exchange(&connection->exchange, "abandoned");
     leave_due(connection);
     LIST_REMOVE(connection, in_server);
     connection->server->connection_count--;
@@ -95,8 +100,22 @@ void st_http_connection_close(st_http_connection *connection) {
         watcher.left(watcher.context);
 }
 
+bool st_http_connection_evict_idle(st_http_server *server) {
+    enum { MOST_PASSED_OVER = 16 };
+    st_http_connection *each = TAILQ_FIRST(&server->idle);
+    for (int i = 0; each && i < MOST_PASSED_OVER; i++, each = TAILQ_NEXT(each, in_idle)) {
+        uint64_t idle_since_ms = each->deadline_ms - server->limits.idle_timeout_ms;
+        if (now_ms(each) - ST_MAX(idle_since_ms, each->wrote_ms) >= server->limits.grace_ms) {
+            st_http_connection_close(each);
+            return true;
+        }
+    }
+    return false;
+}
+
 void st_http_connection_end_exchange(st_http_connection *connection) {
     const st_http_limits *limits = &connection->server->limits;
+    st_http_log_exchange(&connection->exchange, "answered");
     if (connection->exchange.keep_alive)
         enter(connection, ST_HTTP_IDLE, limits->idle_timeout_ms);
     else
@@ -122,12 +141,13 @@ static st_str take_requests(st_http_connection *connection, st_str input) {
         if (connection->state == ST_HTTP_IDLE) {
             llhttp_init(&connection->parser, HTTP_REQUEST, &server->settings);
             connection->parser.data = connection;
+            connection->exchange.began_ms = now_ms(connection);
             enter(connection, ST_HTTP_READING, server->limits.read_timeout_ms);
         }
         size_t used = st_http_parser_feed(connection, input);
         input = (st_str){input.data + used, input.length - used};
         if (connection->state == ST_HTTP_ANSWERING)
-            server->handler(server->context, &connection->exchange);
+            server->handler.answer(server->handler.context, &connection->exchange);
     }
     return input;
 }
@@ -249,12 +269,21 @@ void st_http_connection_serve(st_http_connection *connection) {
         proceed(connection);
 }
 
+/* Whether it holds a good share of memory that others are being refused. */
+static bool crowds_others(const st_http_connection *connection) {
+    const st_http_server *server = connection->server;
+    return connection->counted_bytes > ALWAYS_BUFFERED_BYTES &&
+           (server->short_of_room || server->buffered_bytes > server->limits.buffered_bytes);
+}
+
 static void check_blocked_write(st_http_connection *connection) {
+    const st_http_limits *limits = &connection->server->limits;
+    uint32_t timeout_ms = crowds_others(connection) ? limits->grace_ms : limits->write_timeout_ms;
     size_t unsent = uv_stream_get_write_queue_size(stream_of(connection));
     if (unsent != connection->unsent_bytes)
         connection->wrote_ms = now_ms(connection);
     connection->unsent_bytes = unsent;
-    if (now_ms(connection) - connection->wrote_ms >= connection->server->limits.write_timeout_ms)
+    if (now_ms(connection) - connection->wrote_ms >= timeout_ms)
         st_http_connection_close(connection);
 }
 
@@ -264,10 +293,19 @@ static void time_out(st_http_connection *connection) {
         return;
     }
     st_failure failure;
-    st_failure_set(&failure, 408, "request_timeout", NULL,
-                   "the request did not arrive within %g s; check that Content-Length is right",
-                   connection->server->limits.read_timeout_ms / 1000.0);
+    st_failure_set(
+        &failure, 408, "request_timeout", NULL,
+        "the request had not all arrived after %.3g s; check that Content-Length is right",
+        (now_ms(connection) - connection->exchange.began_ms) / 1000.0);
     st_http_connection_refuse(connection, &failure);
+}
+
+static bool is_overdue(const st_http_connection *connection) {
+    uint64_t now = now_ms(connection);
+    if (connection->state == ST_HTTP_READING && crowds_others(connection) &&
+        now - connection->exchange.began_ms >= connection->server->limits.grace_ms)
+        return true;
+    return connection->state != ST_HTTP_ANSWERING && now >= connection->deadline_ms;
 }
 
 void st_http_connection_check_time(st_http_connection *connection) {
@@ -275,7 +313,7 @@ void st_http_connection_check_time(st_http_connection *connection) {
     uint64_t now = now_ms(connection);
     if (st_outbox_is_blocked(&connection->outbox))
         check_blocked_write(connection);
-    else if (connection->state != ST_HTTP_ANSWERING && now >= connection->deadline_ms)
+    else if (is_overdue(connection))
         time_out(connection);
     else if (exchange->filler && now - connection->wrote_ms >= connection->server->limits.filler_ms)
         st_http_stream_write(exchange, st_str_from(exchange->filler));

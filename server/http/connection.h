@@ -9,6 +9,7 @@
 #include "server/outbox.h"
 
 typedef enum {
+    ST_HTTP_ACCEPTED,
     ST_HTTP_IDLE,      /* between requests */
     ST_HTTP_READING,   /* part of a request has come */
     ST_HTTP_ANSWERING, /* the handler has the exchange */
@@ -32,6 +33,9 @@ struct st_http_exchange {
     st_buf extra_headers;
     const char *filler;
     bool wants_room;
+    int status; /* of the reply, once it has begun */
+    uint64_t began_ms;
+    char own_id[40];
 };
 
 struct st_http_connection {
@@ -50,7 +54,7 @@ struct st_http_connection {
     size_t unsent_bytes;  /* as of the last sweep */
     bool due;
     LIST_ENTRY(st_http_connection) in_server;
-    TAILQ_ENTRY(st_http_connection) in_due;
+    TAILQ_ENTRY(st_http_connection) in_due, in_idle;
 };
 
 enum { ST_HTTP_READ_BYTES = 256 << 10 };
@@ -63,12 +67,13 @@ struct st_http_server {
     uint32_t open_handles; /* of those three */
     st_http_limits limits;
     st_http_handler handler;
-    void *context;
     llhttp_settings_t settings;
     LIST_HEAD(, st_http_connection) connections;
     TAILQ_HEAD(, st_http_connection) due;
+    TAILQ_HEAD(, st_http_connection) idle; /* the longest idle first */
     uint32_t connection_count;
     uint64_t buffered_bytes;
+    bool short_of_room; /* a body was refused since the last sweep */
     char input[ST_HTTP_READ_BYTES];
 };
 
@@ -87,6 +92,13 @@ bool st_http_connection_is_behind(const st_http_connection *connection);
 void st_http_connection_end_exchange(st_http_connection *connection);
 /* Answers a request that will not be read to its end, and so ends the connection. */
 void st_http_connection_refuse(st_http_connection *connection, const st_failure *failure);
+
+/* Closes the connection that has been idle longest, if its grace is over. */
+bool st_http_connection_evict_idle(st_http_server *server);
+
+void st_http_add_request_id(st_http_exchange *exchange);
+/* Logs a request whose client gave it an id. */
+void st_http_log_exchange(const st_http_exchange *exchange, const char *outcome);
 
 void st_http_parser_configure(llhttp_settings_t *settings);
 /* Reads until `input` or a request ends, and returns the bytes used. A whole request leaves the

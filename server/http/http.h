@@ -15,16 +15,23 @@ typedef struct {
     uint64_t head_bytes, body_bytes;
     uint64_t buffered_bytes; /* bodies and unsent replies, of all connections together */
     uint32_t connections;
+    uint32_t refused_connections; /* being told of that limit at once; others are just closed */
+    uint32_t grace_ms;         /* for an idle or stalled client, once others need what it holds */
     uint32_t read_timeout_ms;  /* for a request's head, and for a body that stalls or trickles */
     uint32_t write_timeout_ms; /* for a client that reads nothing */
     uint32_t idle_timeout_ms;  /* between requests */
     uint32_t filler_ms;        /* of silence, before a stream is sent its filler */
 } st_http_limits;
 
-typedef void (*st_http_handler)(void *context, st_http_exchange *exchange);
+typedef struct {
+    /* Optional: sees each request's head, and may refuse it before its body is read. */
+    bool (*screen)(void *context, st_http_exchange *exchange, st_failure *failure);
+    void (*answer)(void *context, st_http_exchange *exchange);
+    void *context;
+} st_http_handler;
 
 st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
-                                      st_http_handler handler, void *context);
+                                      st_http_handler handler);
 /* Port 0 picks a free one; `*port` becomes the one that is bound. */
 bool st_http_server_listen(st_http_server *server, const char *host, uint32_t *port,
                            st_error *error);
@@ -50,6 +57,9 @@ typedef struct {
 } st_http_watcher;
 
 void st_http_watch(st_http_exchange *exchange, st_http_watcher watcher);
+
+/* Our id for the request, which is the reply's X-Request-Id unless the client sent its own. */
+void st_http_set_request_id(st_http_exchange *exchange, const char *id);
 
 /* The reply: any extra headers, then one whole body, one failure or one stream. */
 void st_http_add_header(st_http_exchange *exchange, const char *name, const char *value);

@@ -1,4 +1,5 @@
 /* Reading one request with llhttp, which checks the syntax but caps no size. */
+#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
 #include <strings.h>
@@ -52,6 +53,14 @@ static int on_header_text_end(llhttp_t *parser) {
     return on_header_text(parser, "", 1);
 }
 
+/* llhttp leaves the white space at a value's end. */
+static int on_header_value_end(llhttp_t *parser) {
+    st_buf *headers = &exchange_of(parser)->headers;
+    while (headers->length > 0 && isblank((unsigned char)headers->data[headers->length - 1]))
+        headers->length--;
+    return on_header_text_end(parser);
+}
+
 static int refuse_large_body(llhttp_t *parser) {
     st_failure failure;
     st_failure_set(&failure, 413, "body_too_large", NULL,
@@ -80,6 +89,10 @@ static int on_headers_complete(llhttp_t *parser) {
     exchange->method = exchange->head_only ? "GET" : llhttp_method_name(parser->method);
     exchange->chunked_reply = parser->http_major == 1 && parser->http_minor == 1;
     exchange->keep_alive = llhttp_should_keep_alive(parser) && parser->method != HTTP_CONNECT;
+    const st_http_handler *handler = &exchange->connection->server->handler;
+    st_failure failure;
+    if (handler->screen && !handler->screen(handler->context, exchange, &failure))
+        return refuse(parser, &failure);
     if (parser->content_length > limits_of(parser)->body_bytes)
         return refuse_large_body(parser);
     const char *expectation = st_http_header(exchange, "Expect");
@@ -92,6 +105,7 @@ static int on_body(llhttp_t *parser, const char *bytes, size_t length) {
     if (exchange->body_bytes + length > limits_of(parser)->body_bytes)
         return refuse_large_body(parser);
     if (!st_http_connection_may_buffer(connection, length)) {
+        connection->server->short_of_room = true;
         st_failure failure;
         st_failure_set(&failure, 503, "buffers_full", NULL,
                        "the server has no room for this body now; retry, or raise "
@@ -115,7 +129,8 @@ void st_http_parser_configure(llhttp_settings_t *settings) {
     llhttp_settings_init(settings);
     settings->on_url = on_url;
     settings->on_header_field = settings->on_header_value = on_header_text;
-    settings->on_header_field_complete = settings->on_header_value_complete = on_header_text_end;
+    settings->on_header_field_complete = on_header_text_end;
+    settings->on_header_value_complete = on_header_value_end;
     settings->on_headers_complete = on_headers_complete;
     settings->on_body = on_body;
     settings->on_message_complete = on_message_complete;

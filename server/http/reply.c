@@ -10,9 +10,12 @@ static const char *reason_phrase(int status) {
     } PHRASES[] = {
         {200, "OK"},
         {400, "Bad Request"},
+        {401, "Unauthorized"},
+        {403, "Forbidden"},
         {404, "Not Found"},
         {405, "Method Not Allowed"},
         {408, "Request Timeout"},
+        {409, "Conflict"},
         {413, "Content Too Large"},
         {414, "URI Too Long"},
         {417, "Expectation Failed"},
@@ -44,6 +47,8 @@ void st_http_add_header(st_http_exchange *exchange, const char *name, const char
 /* All of the head but how the body is framed, and the blank line. */
 static st_buf *begin_head(st_http_exchange *exchange, int status, const char *content_type) {
     st_buf *out = output(exchange);
+    exchange->status = status;
+    st_http_add_request_id(exchange);
     st_buf_printf(out, "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nConnection: %s\r\n", status,
                   reason_phrase(status), content_type,
                   exchange->keep_alive ? "keep-alive" : "close");

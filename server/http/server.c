@@ -6,11 +6,7 @@
 #include "base/memory.h"
 #include "server/http/connection.h"
 
-enum {
-    BACKLOG = 8192,
-    MAX_SWEEP_MS = 1000,
-    MAX_REFUSED_CONNECTIONS = 64, /* being told of the limit at once; others are just closed */
-};
+enum { BACKLOG = 8192, MAX_SWEEP_MS = 1000 };
 
 static void serve_due(uv_prepare_t *handle) {
     st_http_server *server = handle->data;
@@ -26,18 +22,19 @@ static void sweep(uv_timer_t *timer) {
         next = LIST_NEXT(connection, in_server);
         st_http_connection_check_time(connection);
     }
+    server->short_of_room = false;
 }
 
 st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
-                                      st_http_handler handler, void *context) {
+                                      st_http_handler handler) {
     st_http_server *server = st_alloc(1, sizeof *server);
     server->loop = loop;
     server->limits = limits;
     server->handler = handler;
-    server->context = context;
     st_http_parser_configure(&server->settings);
     LIST_INIT(&server->connections);
     TAILQ_INIT(&server->due);
+    TAILQ_INIT(&server->idle);
 
     uv_tcp_init(loop, &server->listener);
     uv_prepare_init(loop, &server->before_poll);
@@ -53,9 +50,11 @@ st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
 static void on_connection(uv_stream_t *listener, int status) {
     st_http_server *server = listener->data;
     st_http_connection *connection = status == 0 ? st_http_connection_accept(server) : NULL;
-    if (!connection || server->connection_count <= server->limits.connections)
+    if (!connection || server->connection_count <= server->limits.connections ||
+        st_http_connection_evict_idle(server))
         return;
-    if (server->connection_count - server->limits.connections > MAX_REFUSED_CONNECTIONS) {
+    if (server->connection_count - server->limits.connections >
+        server->limits.refused_connections) {
         st_http_connection_close(connection);
         return;
     }

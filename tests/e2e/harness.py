@@ -156,6 +156,11 @@ class Server:
     def stdout(self):
         return self._out.read_text()
 
+    def admin_headers(self):
+        """The header that carries the admin key which the server made for itself."""
+        key = Path(re.search(r"the admin key is in (.+)", self.log())[1]).read_text().strip()
+        return {"Authorization": f"Bearer {key}"}
+
     def wait_ready(self):
         def announced():
             assert self.process.poll() is None, f"stserve ended while starting:\n{self.log()}"

@@ -2,6 +2,7 @@
 #include <criterion/criterion.h>
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,6 +19,8 @@ static st_http_limits limits = {.head_bytes = 1024,
                                 .body_bytes = 1 << 20,
                                 .buffered_bytes = 1 << 30,
                                 .connections = 100,
+                                .refused_connections = 8,
+                                .grace_ms = NEVER_MS,
                                 .read_timeout_ms = NEVER_MS,
                                 .write_timeout_ms = NEVER_MS,
                                 .idle_timeout_ms = NEVER_MS,
@@ -56,7 +59,7 @@ static void start(void) {
     st_error error;
     signal(SIGPIPE, SIG_IGN);
     uv_loop_init(&loop);
-    server = st_http_server_create(&loop, limits, handle, NULL);
+    server = st_http_server_create(&loop, limits, (st_http_handler){.answer = handle});
     cr_assert(st_http_server_listen(server, "127.0.0.1", &port, &error), "%s", error.message);
 }
 
@@ -280,6 +283,44 @@ Test(http, a_connection_past_the_limit_is_told_so) {
     await_refusal(dial(), "HTTP/1.1 503", "too_many_connections");
     post(first, 1, 1);
     await(first, "<x>");
+}
+
+Test(http, a_connection_that_is_long_idle_makes_way_for_a_new_one) {
+    limits.connections = 2;
+    limits.grace_ms = SOON_MS;
+    start();
+    hold();
+    int idle = dial();
+    uv_sleep(2 * SOON_MS);
+    int newcomer = dial();
+    await_close(idle);
+    post(newcomer, 1, 1);
+    await(newcomer, "<x>");
+    cr_expect_not_null(held);
+}
+
+Test(http, a_stalled_body_gives_way_once_another_is_refused_for_room) {
+    limits.buffered_bytes = 50000;
+    limits.grace_ms = SOON_MS;
+    start();
+    int stalled = dial(), refused = dial();
+    post(stalled, 50000, 49999);
+    post(refused, 30000, 30000);
+    await_refusal(refused, "HTTP/1.1 503", "buffers_full");
+    uv_sleep(2 * SOON_MS);
+    await_refusal(stalled, "HTTP/1.1 408", "request_timeout");
+}
+
+Test(http, an_unread_reply_that_overfills_the_budget_is_dropped) {
+    limits.buffered_bytes = 1 << 20;
+    limits.grace_ms = SOON_MS;
+    start();
+    hold();
+    st_str large = {st_alloc(32 << 20, 1), 32 << 20};
+    st_http_reply(held, 200, "text/plain", large);
+    free((char *)large.data);
+    while (st_http_server_is_busy(server))
+        turn();
 }
 
 Test(http, an_old_client_gets_a_stream_without_chunks) {
