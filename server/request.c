@@ -96,6 +96,9 @@ st_record st_choice_record(const st_choice *choice, st_tokens *scratch) {
         .stop_token_count = (uint32_t)request->stop_tokens.count,
         .stops = request->stops.items,
         .stop_count = (uint32_t)request->stops.count,
+        .root = request->root,
+        .names = request->names,
+        .name_count = request->name_count,
     };
     record.sampling.choice = choice->index;
     return record;

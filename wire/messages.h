@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/block_change.h"
+#include "base/pace.h"
 #include "base/sampling.h"
 #include "base/text.h"
 
@@ -46,13 +47,6 @@ typedef struct {
     st_str model_folder; /* on disk by now */
     st_cache_key cache_key;
 } st_setup_message;
-
-/* How fast a worker goes, by its own measurements. */
-typedef struct {
-    float prefill_tokens_per_s;  /* in large chunks, with nothing decoding */
-    float slack_tokens_per_s;    /* within the TPOT objective, beside what it now decodes */
-    float received_blocks_per_s; /* 0 until some have come */
-} st_worker_pace;
 
 /* Worker to front, once its weights are loaded and its pool is sized. */
 typedef struct {
