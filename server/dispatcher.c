@@ -58,18 +58,18 @@ static void carry_out_orders(st_dispatcher *dispatcher) {
 }
 
 bool st_dispatcher_submit(st_dispatcher *dispatcher, st_request *request, st_failure *failure) {
+    st_request_open(request);
     size_t queued = st_sequence_table_queued(dispatcher->table);
     if (queued + request->choice_count > dispatcher->config->limits.queued_requests)
         return st_refuse(failure, 429, "queue_full", NULL,
                          "%zu sequences are already waiting; retry later, or raise "
                          "limits.queued_requests from %u",
                          queued, dispatcher->config->limits.queued_requests);
-    st_request_open(request);
     double now_s = st_clock_monotonic_s();
     for (uint32_t i = 0; i < request->choice_count; i++)
-        request->choices[i].sequence_id =
-            st_sequence_table_add(dispatcher->table, (uint32_t)request->prompt.count,
-                                  request->max_tokens, &request->choices[i], now_s);
+        request->choices[i].sequence_id = st_sequence_table_add(
+            dispatcher->table, (uint32_t)request->choices[i].prompt->tokens.count,
+            request->max_tokens, &request->choices[i], now_s);
     carry_out_orders(dispatcher);
     return true;
 }
@@ -140,12 +140,14 @@ static void take_token(st_dispatcher *dispatcher, uint32_t worker, const st_toke
         st_sequence_table_hear(dispatcher->table, worker, token->key.id, token->key.attempt);
     if (!choice)
         return;
-    if (token->finish == ST_FINISH_NOT_FINITE) {
+    if (token->finish == ST_FINISH_NOT_FINITE || token->finish == ST_FINISH_DEAD_END) {
         st_failure failure;
-        st_failure_set(&failure, 500, "not_finite", NULL,
-                       "the model's output held NaN or infinity; if it runs in fp16 it has "
-                       "probably overflowed, so start the server with --dtype bf16");
+        st_failure_of_finish(&failure, token->finish);
         fail(dispatcher, choice->request, &failure);
+        return;
+    }
+    if (token->prompt_position > 0) {
+        st_prompt_add_score(choice->prompt, token, tops);
         return;
     }
     st_choice_add_token(choice, dispatcher->served->tokenizer, worker, token, tops);

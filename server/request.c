@@ -15,14 +15,14 @@ st_request *st_request_create(void) {
     st_request *request = st_alloc(1, sizeof *request);
     snprintf(request->id, sizeof request->id, "%016" PRIx64 "%016" PRIx64, random[0], random[1]);
     request->issued_s = st_clock_epoch_s();
-    request->choice_count = 1;
+    request->n = 1;
     request->sampling = (st_sampling){
         .seed = random[2], .temperature = 1, .top_p = 1, .repetition_penalty = 1, .logprobs = -1};
     return request;
 }
 
 void st_request_free(st_request *request) {
-    for (uint32_t i = 0; request->choices && i < request->choice_count; i++) {
+    for (uint32_t i = 0; i < request->choice_count; i++) {
         st_choice *choice = &request->choices[i];
         free(choice->tokens.items);
         free(choice->tops.items);
@@ -33,12 +33,19 @@ void st_request_free(st_request *request) {
     for (size_t i = 0; i < request->stops.count; i++)
         free((char *)request->stops.items[i].data);
     st_buf_free(&request->cache_salt);
-    free(request->names);
+    st_buf_free(&request->constraint);
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        st_prompt *prompt = &request->prompts.items[i];
+        free(prompt->tokens.items);
+        free(prompt->names);
+        free(prompt->scores.items);
+        free(prompt->tops.items);
+    }
     free(request->choices);
     free(request->stops.items);
     free(request->stop_tokens.items);
     free(request->biases.items);
-    free(request->prompt.items);
+    free(request->prompts.items);
     free(request);
 }
 
@@ -48,19 +55,38 @@ void st_request_name_blocks(st_request *request, const st_config *config,
         return;
     st_block_namer *namer = st_block_namer_create(&served->cache_key);
     request->root = st_block_namer_root(namer, st_buf_str(&request->cache_salt));
-    request->name_count = (uint32_t)(request->prompt.count / config->cache.block_tokens);
-    request->names = st_alloc(request->name_count, sizeof *request->names);
-    st_block_namer_chain(namer, request->root, request->prompt.items, config->cache.block_tokens,
-                         request->name_count, request->names);
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        st_prompt *prompt = &request->prompts.items[i];
+        prompt->name_count = (uint32_t)(prompt->tokens.count / config->cache.block_tokens);
+        prompt->names = st_alloc(prompt->name_count, sizeof *prompt->names);
+        st_block_namer_chain(namer, request->root, prompt->tokens.items, config->cache.block_tokens,
+                             prompt->name_count, prompt->names);
+    }
     st_block_namer_free(namer);
 }
 
 void st_request_open(st_request *request) {
+    request->unfinished = request->choice_count = (uint32_t)request->prompts.count * request->n;
     request->choices = st_alloc(request->choice_count, sizeof *request->choices);
-    request->unfinished = request->choice_count;
     for (uint32_t i = 0; i < request->choice_count; i++)
-        request->choices[i] = (st_choice){
-            .request = request, .index = i, .events_s = {[ST_LIFETIME_ISSUED] = request->issued_s}};
+        request->choices[i] = (st_choice){.request = request,
+                                          .prompt = &request->prompts.items[i / request->n],
+                                          .index = i,
+                                          .events_s = {[ST_LIFETIME_ISSUED] = request->issued_s}};
+}
+
+uint64_t st_request_prompt_tokens(const st_request *request) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < request->prompts.count; i++)
+        count += request->prompts.items[i].tokens.count;
+    return count;
+}
+
+uint64_t st_request_cached_tokens(const st_request *request) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < request->prompts.count; i++)
+        count += request->prompts.items[i].cached_tokens;
+    return count;
 }
 
 uint64_t st_request_completion_tokens(const st_request *request) {
@@ -71,7 +97,7 @@ uint64_t st_request_completion_tokens(const st_request *request) {
 }
 
 static const int32_t *tokens_so_far(const st_choice *choice, st_tokens *scratch) {
-    const st_tokens *prompt = &choice->request->prompt;
+    const st_tokens *prompt = &choice->prompt->tokens;
     if (choice->tokens.count == 0)
         return prompt->items;
     scratch->count = prompt->count + choice->tokens.count;
@@ -84,10 +110,12 @@ static const int32_t *tokens_so_far(const st_choice *choice, st_tokens *scratch)
 
 st_record st_choice_record(const st_choice *choice, st_tokens *scratch) {
     const st_request *request = choice->request;
+    const st_prompt *prompt = choice->prompt;
+    bool scores = request->scores_prompt && prompt->scores.count + 1 < prompt->tokens.count;
     st_record record = {
         .tokens = tokens_so_far(choice, scratch),
-        .token_count = (uint32_t)(request->prompt.count + choice->tokens.count),
-        .prompt_count = (uint32_t)request->prompt.count,
+        .token_count = (uint32_t)(prompt->tokens.count + choice->tokens.count),
+        .prompt_count = (uint32_t)prompt->tokens.count,
         .max_tokens = request->max_tokens,
         .sampling = request->sampling,
         .biases = request->biases.items,
@@ -96,11 +124,13 @@ st_record st_choice_record(const st_choice *choice, st_tokens *scratch) {
         .stop_token_count = (uint32_t)request->stop_tokens.count,
         .stops = request->stops.items,
         .stop_count = (uint32_t)request->stops.count,
+        .constraint = st_buf_str(&request->constraint),
+        .score_from = scores && choice->tokens.count == 0 ? (uint32_t)prompt->scores.count + 1 : 0,
         .root = request->root,
-        .names = request->names,
-        .name_count = request->name_count,
+        .names = prompt->names,
+        .name_count = prompt->name_count,
     };
-    record.sampling.choice = choice->index;
+    record.sampling.choice = request->seeded ? choice->index % request->n : choice->index;
     return record;
 }
 
@@ -144,6 +174,34 @@ static void add_text(st_choice *choice, const st_tokenizer *tokenizer, int32_t t
         st_completion_finish(choice->completion, &choice->text);
 }
 
+void st_failure_of_finish(st_failure *failure, st_finish finish) {
+    if (finish == ST_FINISH_DEAD_END)
+        st_failure_set(failure, 400, "constraint_unsatisfiable", NULL,
+                       "no token of this model can continue the required format; check "
+                       "stop_token_ids, and the schema's literals");
+    else
+        st_failure_set(failure, 500, "not_finite", NULL,
+                       "the model's output held NaN or infinity; if it runs in fp16 it has "
+                       "probably overflowed, so start the server with --dtype bf16");
+}
+
+static void add_tops(st_top_logprobs *kept, const st_token_report *report,
+                     const st_token_logprob *tops) {
+    for (uint32_t i = 0; i < report->top_count && tops[i].token >= 0; i++) /* -1 pads them */
+        ST_PUSH(kept, tops[i]);
+}
+
+void st_prompt_add_score(st_prompt *prompt, const st_token_report *report,
+                         const st_token_logprob *tops) {
+    uint32_t position = report->prompt_position;
+    if (position != prompt->scores.count + 1 || position >= prompt->tokens.count)
+        return;
+    add_tops(&prompt->tops, report, tops);
+    ST_PUSH(&prompt->scores, (st_output_token){.token = prompt->tokens.items[position],
+                                               .logprob = report->logprob,
+                                               .tops_end = prompt->tops.count});
+}
+
 void st_choice_add_token(st_choice *choice, const st_tokenizer *tokenizer, uint32_t worker,
                          const st_token_report *report, const st_token_logprob *tops) {
     ST_ASSERT(choice->finish == ST_FINISH_NONE);
@@ -156,8 +214,7 @@ void st_choice_add_token(st_choice *choice, const st_tokenizer *tokenizer, uint3
     if (report->finish == ST_FINISH_NONE && choice->tokens.count + 1 == choice->request->max_tokens)
         choice->finish = ST_FINISH_LENGTH;
     add_text(choice, tokenizer, report->token);
-    for (uint32_t i = 0; i < report->top_count && tops[i].token >= 0; i++) /* -1 pads them */
-        ST_PUSH(&choice->tops, tops[i]);
+    add_tops(&choice->tops, report, tops);
     ST_PUSH(&choice->tokens, (st_output_token){.token = report->token,
                                                .logprob = report->logprob,
                                                .monotonic_s = st_clock_monotonic_s(),

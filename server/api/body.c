@@ -88,9 +88,22 @@ bool st_body_string(const st_body *body, const char *name, st_str *out) {
                            ST_STR_ARGS(describe(value)));
 }
 
+bool st_body_nested(const st_body *body, const char *name, st_json_type type, const st_json **out) {
+    const st_json *value = st_json_get(body->object, name);
+    if (value && st_json_type_of(value) != type)
+        return st_refuse_field(body->failure, name, "%s must be %s, not %.*s", name,
+                               st_json_type_name(type), ST_STR_ARGS(describe(value)));
+    *out = value ? value : *out;
+    return true;
+}
+
 bool st_body_tokens(const st_body *body, const char *name, st_tokens *out) {
-    const st_json *array = st_json_get(body->object, name);
-    uint32_t vocabulary = body->served->model.vocabulary;
+    return st_body_token_array(body, name, st_json_get(body->object, name),
+                               body->served->model.vocabulary, out);
+}
+
+bool st_body_token_array(const st_body *body, const char *name, const st_json *array,
+                         uint32_t vocabulary, st_tokens *out) {
     if (array && st_json_type_of(array) != ST_JSON_ARRAY)
         return st_refuse_field(body->failure, name, "%s must be an array of token ids, not %.*s",
                                name, ST_STR_ARGS(describe(array)));

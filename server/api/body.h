@@ -25,5 +25,10 @@ bool st_body_integer(const st_body *body, const char *name, int64_t least, int64
                      int64_t *out);
 bool st_body_float(const st_body *body, const char *name, double least, double most, float *out);
 bool st_body_string(const st_body *body, const char *name, st_str *out);
+/* An array or an object, as `type` says. */
+bool st_body_nested(const st_body *body, const char *name, st_json_type type, const st_json **out);
 /* Appends an array of the model's token ids. */
 bool st_body_tokens(const st_body *body, const char *name, st_tokens *out);
+/* The same for an array that is part of the field `name`, and ids below `vocabulary`. */
+bool st_body_token_array(const st_body *body, const char *name, const st_json *array,
+                         uint32_t vocabulary, st_tokens *out);

@@ -87,8 +87,9 @@ static void reply_whole(api_call *call) {
     enum { ITEMS_A_LOGPROB = 16 }; /* a float takes that much longer to write than an id */
     const st_request *request = call->request;
     uint64_t each = 1 + ITEMS_A_LOGPROB * (uint64_t)(request->sampling.logprobs + 1);
-    uint64_t items = request->prompt.count * request->choice_count +
-                     st_request_completion_tokens(request) * each;
+    uint64_t items =
+        st_request_prompt_tokens(request) * request->n * (request->scores_prompt ? each : 1) +
+        st_request_completion_tokens(request) * each;
     if (items > INLINE_REPLY_ITEMS) {
         run_on_pool(call, write_whole_on_pool, after_writing);
         return;

@@ -63,17 +63,18 @@ static bool read_request(void *context, const st_body *body, st_request *request
                          st_reply_form *form) {
     generate_state *state = context;
     int64_t max_tokens = DEFAULT_MAX_TOKENS, logprobs = -1;
-    st_str salt, prompt; /* no prefix is shared between requests, so every salt is kept apart */
+    st_str prompt;
     if (!st_body_allow_only(body, FIELDS, ST_COUNT(FIELDS)) ||
         !st_body_integer(body, "max_tokens", 1, INT64_MAX, &max_tokens) ||
         !st_body_integer(body, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
-        !st_body_string(body, "cache_salt", &salt) || !st_request_read_sampling(request, body) ||
-        !st_request_read_stops(request, body) || !st_request_read_choices(request, body))
+        !st_request_read_sampling(request, body) || !st_request_read_stops(request, body) ||
+        !st_request_read_choices(request, body))
         return false;
     request->sampling.logprobs = (int32_t)logprobs;
-    state->choice_count = request->choice_count;
-    if (!read_stream(state, body, form) || !st_request_read_prompt(request, body) ||
-        !st_request_limit_output(request, body, max_tokens))
+    state->choice_count = request->n;
+    if (!read_stream(state, body, form) ||
+        !st_request_add_prompt(request, body, st_json_get(body->object, "prompt"), true) ||
+        !st_request_limit_output(request, body, "max_tokens", max_tokens))
         return false;
     state->prompt_is_text = st_json_string(st_json_get(body->object, "prompt"), &prompt);
     if (state->prompt_is_text && *form == ST_REPLY_WHOLE)
@@ -140,9 +141,10 @@ static void write_finish_reason(st_buf *out, const st_choice *choice) {
 }
 
 static void write_usage(st_buf *out, const st_request *request) {
-    write_count(out, ",\"usage\":{\"prompt_tokens\":", request->prompt.count);
+    write_count(out, ",\"usage\":{\"prompt_tokens\":", st_request_prompt_tokens(request));
     write_count(out, ",\"completion_tokens\":", st_request_completion_tokens(request));
-    st_buf_puts(out, ",\"cached_tokens\":0}");
+    write_count(out, ",\"cached_tokens\":", st_request_cached_tokens(request));
+    st_buf_puts(out, "}");
 }
 
 static void write_history(st_buf *out, const st_choice *choice) {
@@ -182,9 +184,9 @@ static void write_choice(st_buf *out, st_str prompt, const st_choice *choice) {
 static void write_whole(void *context, const st_served_model *served, const st_request *request,
                         st_buf *out) {
     generate_state *state = context;
+    const st_tokens *prompt = &request->prompts.items[0].tokens;
     if (!state->prompt_is_text)
-        st_tokenizer_decode(served->tokenizer, request->prompt.items, request->prompt.count,
-                            &state->prompt);
+        st_tokenizer_decode(served->tokenizer, prompt->items, prompt->count, &state->prompt);
     st_buf_printf(out, "{\"id\":\"%s\"", request->id);
     write_choice(out, st_buf_str(&state->prompt), &request->choices[0]);
     write_usage(out, request);

@@ -53,7 +53,9 @@ static bool read_biases(st_request *request, const st_body *body) {
 bool st_request_read_sampling(st_request *request, const st_body *body) {
     st_sampling *sampling = &request->sampling;
     int64_t top_k = sampling->top_k, seed = (int64_t)sampling->seed;
-    if (!st_body_float(body, "temperature", 0, 1e6, &sampling->temperature) ||
+    st_str salt = {0};
+    if (!st_body_string(body, "cache_salt", &salt) ||
+        !st_body_float(body, "temperature", 0, 1e6, &sampling->temperature) ||
         !st_body_float(body, "top_p", 0, 1, &sampling->top_p) ||
         !st_body_float(body, "min_p", 0, 1, &sampling->min_p) ||
         !st_body_float(body, "presence_penalty", -2, 2, &sampling->presence_penalty) ||
@@ -69,6 +71,8 @@ bool st_request_read_sampling(st_request *request, const st_body *body) {
     }
     sampling->top_k = top_k > 0 && top_k < body->served->model.vocabulary ? (uint32_t)top_k : 0;
     sampling->seed = (uint64_t)seed;
+    request->seeded = st_json_get(body->object, "seed") != NULL;
+    st_buf_append_str(&request->cache_salt, salt);
     return read_biases(request, body);
 }
 
@@ -108,21 +112,24 @@ bool st_request_read_stops(st_request *request, const st_body *body) {
     return true;
 }
 
+/* More than the queue holds could never be admitted. */
+static uint32_t most_choices(const st_config *config) {
+    return ST_MIN(config->limits.choices, config->limits.queued_requests);
+}
+
 bool st_request_read_choices(st_request *request, const st_body *body) {
-    /* More than the queue holds could never be admitted. */
-    uint32_t most = ST_MIN(body->config->limits.choices, body->config->limits.queued_requests);
-    int64_t n = request->choice_count;
+    int64_t n = request->n;
     bool beam_search = false;
-    if (!st_body_integer(body, "n", 1, most, &n) ||
+    if (!st_body_integer(body, "n", 1, most_choices(body->config), &n) ||
         !st_body_bool(body, "use_beam_search", &beam_search))
         return false;
-    request->choice_count = (uint32_t)n;
+    request->n = (uint32_t)n;
     int64_t best_of = n;
     if (!st_body_integer(body, "best_of", n, n, &best_of))
         return st_refuse_field(body->failure, "best_of",
                                "best_of must equal n, which is %u; ask for more choices with n, "
                                "and rank them by their logprobs",
-                               request->choice_count);
+                               request->n);
     return !beam_search ||
            st_refuse_field(body->failure, "use_beam_search",
                            "use_beam_search must be false: there is no beam search");
@@ -145,48 +152,79 @@ static bool begins_past_context(const st_served_model *served, st_str text) {
     return tokens.count > most;
 }
 
-static bool tokenize(st_request *request, const st_body *body, st_str text) {
+/* The new prompt's tokens, or NULL. */
+static st_tokens *begin_prompt(st_request *request, const st_body *body) {
+    if ((request->prompts.count + 1) * request->n > most_choices(body->config)) {
+        st_failure_set(body->failure, 400, "invalid_value", "prompt",
+                       "the number of prompts times n may be at most %u; send fewer at once, or "
+                       "raise limits.choices",
+                       most_choices(body->config));
+        return NULL;
+    }
+    ST_PUSH(&request->prompts, (st_prompt){0});
+    return &request->prompts.items[request->prompts.count - 1].tokens;
+}
+
+static bool check_prompt(const st_tokens *tokens, const st_body *body, const char *name) {
+    if (tokens->count > body->served->max_context)
+        return st_refuse(
+            body->failure, 400, "context_length_exceeded", name,
+            "the prompt's %zu tokens are more than the context of %u tokens; shorten it",
+            tokens->count, body->served->max_context);
+    return tokens->count > 0 ||
+           st_refuse_field(body->failure, name, "the prompt is empty; give at least one token");
+}
+
+bool st_request_add_text(st_request *request, const st_body *body, const char *name, st_str text,
+                         bool add_special_tokens) {
+    st_tokens *tokens = begin_prompt(request, body);
+    if (!tokens)
+        return false;
     if (begins_past_context(body->served, text))
         return st_refuse(
-            body->failure, 400, "context_length_exceeded", "prompt",
+            body->failure, 400, "context_length_exceeded", name,
             "the prompt's %zu bytes hold more than the context of %u tokens; shorten it",
             text.length, body->served->max_context);
     st_error error;
-    if (!st_tokenizer_encode(body->served->tokenizer, text, true, &request->prompt, &error))
-        return st_refuse_field(body->failure, "prompt", "the prompt cannot be tokenized: %s",
+    if (!st_tokenizer_encode(body->served->tokenizer, text, add_special_tokens, tokens, &error))
+        return st_refuse_field(body->failure, name, "the prompt cannot be tokenized: %s",
                                error.message);
-    for (size_t i = 0; i < request->prompt.count; i++)
-        if ((uint32_t)request->prompt.items[i] >= body->served->model.vocabulary)
-            return st_refuse_field(body->failure, "prompt",
+    for (size_t i = 0; i < tokens->count; i++)
+        if ((uint32_t)tokens->items[i] >= body->served->model.vocabulary)
+            return st_refuse_field(body->failure, name,
                                    "the prompt holds token %d, which the tokenizer has but the "
                                    "model lacks; leave it out",
-                                   request->prompt.items[i]);
-    return true;
+                                   tokens->items[i]);
+    return check_prompt(tokens, body, name);
 }
 
-bool st_request_read_prompt(st_request *request, const st_body *body) {
-    const st_json *prompt = st_json_get(body->object, "prompt");
+bool st_request_add_prompt(st_request *request, const st_body *body, const st_json *prompt,
+                           bool add_special_tokens) {
     st_str text;
-    bool is_text = st_json_string(prompt, &text);
-    if (!is_text && st_json_type_of(prompt) != ST_JSON_ARRAY)
+    if (st_json_string(prompt, &text))
+        return st_request_add_text(request, body, "prompt", text, add_special_tokens);
+    if (st_json_type_of(prompt) != ST_JSON_ARRAY)
         return st_refuse_field(body->failure, "prompt",
                                "prompt is required, as a string or an array of token ids");
-    if (is_text ? !tokenize(request, body, text)
-                : !st_body_tokens(body, "prompt", &request->prompt))
-        return false;
-    return request->prompt.count > 0 ||
-           st_refuse_field(body->failure, "prompt", "the prompt is empty; give at least one token");
+    st_tokens *tokens = begin_prompt(request, body);
+    return tokens &&
+           st_body_token_array(body, "prompt", prompt, body->served->model.vocabulary, tokens) &&
+           check_prompt(tokens, body, "prompt");
 }
 
-bool st_request_limit_output(st_request *request, const st_body *body, int64_t max_tokens) {
+bool st_request_limit_output(st_request *request, const st_body *body, const char *name,
+                             int64_t max_tokens) {
     uint32_t max_context = body->served->max_context;
-    size_t prompt = request->prompt.count;
+    size_t prompt = 0;
+    for (size_t i = 0; i < request->prompts.count; i++)
+        prompt = ST_MAX(prompt, request->prompts.items[i].tokens.count);
+    const char *source = st_json_get(body->object, "prompt") ? "prompt" : "messages";
     if (max_tokens > (int64_t)max_context - (int64_t)prompt)
         return st_refuse(body->failure, 400, "context_length_exceeded",
-                         prompt < max_context ? "max_tokens" : "prompt",
-                         "the prompt's %zu tokens and max_tokens of %" PRId64 " are more than the "
-                         "context of %u tokens; shorten the prompt or lower max_tokens",
-                         prompt, max_tokens, max_context);
+                         prompt < max_context ? name : source,
+                         "the prompt's %zu tokens and %s of %" PRId64 " are more than the context "
+                         "of %u tokens; shorten the prompt or lower %s",
+                         prompt, name, max_tokens, max_context, name);
     request->max_tokens = (uint32_t)max_tokens;
     return true;
 }
