@@ -1,112 +1,6 @@
-/* A frame is a 32-bit length, then a type and its fields, little-endian and unpadded. Each message
- * is described once, by a function that writes or reads it as the codec says. */
 #include "wire/messages.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-#include "base/memory.h"
-
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are copied as they lie");
-
-enum { MAX_ARRAYS = 8 }; /* in one message */
-
-typedef ST_VECTOR(char) array_memory;
-
-struct st_message_reader {
-    st_buf bytes;
-    size_t consumed;
-    array_memory arrays[MAX_ARRAYS]; /* aligned homes for the last message's arrays */
-};
-
-typedef struct {
-    st_buf *out; /* NULL when reading */
-    const char *next;
-    size_t left;
-    array_memory *arrays;
-    bool malformed;
-} codec;
-
-static const char *take(codec *c, size_t length) {
-    if (length > c->left) {
-        c->malformed = true;
-        return NULL;
-    }
-    c->next += length;
-    c->left -= length;
-    return c->next - length;
-}
-
-static inline void code_bytes(codec *c, void *value, size_t length) {
-    if (length == 0)
-        return;
-    if (c->out) {
-        if (c->out->capacity - c->out->length <= length)
-            st_buf_reserve(c->out, length);
-        memcpy(c->out->data + c->out->length, value, length);
-        c->out->length += length;
-        return;
-    }
-    const char *from = take(c, length);
-    if (from)
-        memcpy(value, from, length);
-    else
-        memset(value, 0, length);
-}
-
-#define CODE(c, field) code_bytes(c, &(field), sizeof(field))
-
-/* An enumerator or a flag, from 0 to `last`. */
-static uint8_t code_choice(codec *c, unsigned value, unsigned last) {
-    uint8_t choice = (uint8_t)value;
-    CODE(c, choice);
-    c->malformed |= choice > last;
-    return choice > last ? 0 : choice;
-}
-
-static void code_text(codec *c, st_str *text) {
-    uint32_t length = (uint32_t)text->length;
-    CODE(c, length);
-    if (c->out) {
-        code_bytes(c, (void *)text->data, length);
-        return;
-    }
-    text->data = take(c, length);
-    text->length = text->data ? length : 0;
-}
-
-/* Codes an array's count and returns its items. An item takes at least `coded_bytes` of the frame,
- * so a count cannot claim more memory than a small multiple of the frame's size. */
-static void *code_count(codec *c, const void *items, uint32_t *count, size_t item_bytes,
-                        size_t coded_bytes) {
-    CODE(c, *count);
-    if (c->out)
-        return (void *)items;
-    if (*count > c->left / coded_bytes) {
-        c->malformed = true;
-        *count = 0;
-    }
-    array_memory *memory = c->arrays++;
-    memory->items = st_grow(memory->items, &memory->capacity, *count * item_bytes, 1);
-    return memset(memory->items, 0, *count * item_bytes);
-}
-
-/* An array whose items have no padding. */
-static const void *code_array(codec *c, const void *items, uint32_t *count, size_t item_bytes) {
-    void *coded = code_count(c, items, count, item_bytes, item_bytes);
-    code_bytes(c, coded, *count * item_bytes);
-    return coded;
-}
-
-static void code_sequence_key(codec *c, st_sequence_key *key) {
-    CODE(c, key->id);
-    CODE(c, key->attempt);
-}
-
-static void code_worker_key(codec *c, st_worker_key *key) {
-    CODE(c, key->index);
-    CODE(c, key->incarnation);
-}
+#include "wire/codec.h"
 
 static void code_sampling(codec *c, st_sampling *sampling) {
     CODE(c, sampling->seed);
@@ -255,7 +149,8 @@ static void code_report(codec *c, st_report_message *report) {
     code_handovers(c, report);
 }
 
-static void code_message(codec *c, st_message *message) {
+static void code_message(codec *c, void *whole) {
+    st_message *message = whole;
     message->type = code_choice(c, message->type, ST_MESSAGE_FLUSH);
     switch (message->type) {
     case ST_MESSAGE_SETUP:
@@ -307,61 +202,12 @@ static void code_message(codec *c, st_message *message) {
 }
 
 void st_message_encode(st_buf *out, const st_message *message) {
-    codec c = {.out = out};
     st_message copy = *message;
-    size_t start = out->length;
-    uint32_t length = 0;
-    CODE(&c, length);
-    code_message(&c, &copy);
-    length = (uint32_t)(out->length - start - sizeof length);
-    memcpy(out->data + start, &length, sizeof length);
-    st_buf_commit(out, 0);
-}
-
-st_message_reader *st_message_reader_create(void) {
-    return st_alloc(1, sizeof(st_message_reader));
-}
-
-void st_message_reader_free(st_message_reader *reader) {
-    if (!reader)
-        return;
-    st_buf_free(&reader->bytes);
-    for (size_t i = 0; i < MAX_ARRAYS; i++)
-        free(reader->arrays[i].items);
-    free(reader);
-}
-
-void st_message_reader_feed(st_message_reader *reader, const void *bytes, size_t length) {
-    if (reader->consumed)
-        st_buf_consume(&reader->bytes, reader->consumed);
-    reader->consumed = 0;
-    st_buf_append(&reader->bytes, bytes, length);
+    st_frame_encode(out, code_message, &copy);
 }
 
 st_read_status st_message_reader_next(st_message_reader *reader, st_message *message,
                                       st_error *error) {
-    uint32_t length = 0;
-    size_t available = reader->bytes.length - reader->consumed;
-    if (available < sizeof length)
-        return ST_READ_MORE;
-    const char *frame = reader->bytes.data + reader->consumed;
-    memcpy(&length, frame, sizeof length);
-    if (length > ST_MAX_FRAME_BYTES) {
-        st_error_set(error, "a frame claims %u bytes, and the limit is %d", length,
-                     ST_MAX_FRAME_BYTES);
-        return ST_READ_ERROR;
-    }
-    if (available - sizeof length < length)
-        return ST_READ_MORE;
-    codec c = {.next = frame + sizeof length, .left = length, .arrays = reader->arrays};
     memset(message, 0, sizeof *message);
-    code_message(&c, message);
-    if (c.malformed || c.left > 0) {
-        st_error_set(error,
-                     "a frame of %u bytes is malformed; run one version of stserve throughout",
-                     length);
-        return ST_READ_ERROR;
-    }
-    reader->consumed += sizeof length + length;
-    return ST_READ_MESSAGE;
+    return st_frame_decode(reader, code_message, message, error);
 }
