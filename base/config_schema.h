@@ -5,7 +5,7 @@
 #include "base/config.h"
 #include "base/json.h"
 
-enum { ST_MAX_WORKERS = 1024, ST_MAX_RANKS = 64, ST_MAX_GPU_ORDINAL = 1023 };
+enum { ST_MAX_WORKERS = 1024, ST_MAX_GPU_ORDINAL = 1023 };
 
 typedef enum {
     ST_SETTING_BOOL,

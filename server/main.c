@@ -13,13 +13,12 @@
 #include "server/front.h"
 #include "server/worker_process.h"
 
-/* The descriptor in `stserve worker --front-fd N`, or -1 for any other command line. */
-static int front_fd(int argc, char **argv) {
-    if (argc != 4 || strcmp(argv[1], "worker") != 0 || strcmp(argv[2], "--front-fd") != 0)
-        return -1;
+/* The number after the flag at `argv[at]`, or -1 if either is something else. */
+static int flag_number(char **argv, int at, const char *flag) {
     char *end = NULL;
-    long fd = strtol(argv[3], &end, 10);
-    return end > argv[3] && !*end && fd >= 0 && fd <= INT_MAX ? (int)fd : -1;
+    long number = strtol(argv[at + 1], &end, 10);
+    bool whole = strcmp(argv[at], flag) == 0 && end > argv[at + 1] && !*end;
+    return whole && number >= 0 && number <= INT_MAX ? (int)number : -1;
 }
 
 /* A front that died before this point has closed the socket, which ends the worker as well. */
@@ -46,9 +45,11 @@ static int act(st_action action, st_config *config, st_error *error) {
 }
 
 int main(int argc, char **argv) {
-    int fd = front_fd(argc, argv);
-    if (fd >= 0)
-        return run_worker(fd);
+    if (argc == 6 && strcmp(argv[1], "worker") == 0) {
+        int fd = flag_number(argv, 2, "--front-fd"), rank = flag_number(argv, 4, "--rank");
+        if (fd >= 0 && rank >= 0)
+            return run_worker(fd);
+    }
     st_config config = {0};
     st_action action = ST_ACTION_SERVE;
     st_error error = {0};

@@ -5,42 +5,60 @@
 
 #include "base/log.h"
 
-/* The first other worker on this one's card, or else itself. */
-static uint32_t neighbour_of(const st_config *config, uint32_t worker) {
-    int32_t device = config->workers[worker].devices[0];
+enum { NOBODY = INT32_MAX };
+
+/* The first worker with another rank on this rank's card, which may be its own worker. */
+static uint32_t neighbour_of(const st_config *config, uint32_t worker, uint32_t rank) {
+    int32_t device = config->workers[worker].devices[rank];
     for (uint32_t i = 0; device != ST_DEVICE_CPU && i < config->worker_count; i++)
-        if (i != worker && config->workers[i].devices[0] == device)
-            return i;
-    return worker;
+        for (uint32_t other = 0; other < config->workers[i].device_count; other++)
+            if ((i != worker || other != rank) && config->workers[i].devices[other] == device)
+                return i;
+    return NOBODY;
 }
 
 static bool any_card_is_shared(const st_config *config) {
     for (uint32_t i = 0; i < config->worker_count; i++)
-        if (neighbour_of(config, i) != i)
-            return true;
+        for (uint32_t rank = 0; rank < config->workers[i].device_count; rank++)
+            if (neighbour_of(config, i, rank) != NOBODY)
+                return true;
     return false;
 }
 
 char *const *st_shared_gpu_variables(st_nccl_variables *storage, const st_config *config,
-                                     uint32_t worker) {
+                                     uint32_t worker, uint32_t rank) {
     *storage = (st_nccl_variables){0};
     if (any_card_is_shared(config)) { /* their peers must use the same network */
         storage->list[0] = "NCCL_SOCKET_IFNAME=lo";
         storage->list[1] = "NCCL_IB_DISABLE=1";
     }
-    if (neighbour_of(config, worker) != worker) {
-        snprintf(storage->host_id, sizeof storage->host_id, "NCCL_HOSTID=stserve-%d-w%u",
-                 (int)getpid(), worker);
+    if (neighbour_of(config, worker, rank) != NOBODY) {
+        snprintf(storage->host_id, sizeof storage->host_id, "NCCL_HOSTID=stserve-%d-w%u-%u",
+                 (int)getpid(), worker, rank);
         storage->list[2] = storage->host_id;
     }
     return storage->list;
 }
 
+static void warn_of_worker(const st_config *config, uint32_t worker) {
+    for (uint32_t rank = 0; rank < config->workers[worker].device_count; rank++) {
+        uint32_t neighbour = neighbour_of(config, worker, rank);
+        if (neighbour > worker)
+            continue;
+        char who[48];
+        if (neighbour == worker)
+            snprintf(who, sizeof who, "ranks of w%u", worker);
+        else
+            snprintf(who, sizeof who, "w%u and w%u", neighbour, worker);
+        st_log(ST_LOG_WARNING,
+               "%s share cuda:%d, which is slow: they take turns on it, and NCCL runs over "
+               "loopback; for speed, give the card one worker of one rank, with the role \"both\"",
+               who, config->workers[worker].devices[rank]);
+        return;
+    }
+}
+
 void st_shared_gpu_warn(const st_config *config) {
     for (uint32_t i = 0; i < config->worker_count; i++)
-        if (neighbour_of(config, i) < i)
-            st_log(ST_LOG_WARNING,
-                   "w%u and w%u share cuda:%d, which is slow: they take turns on it, and NCCL "
-                   "runs over loopback; for speed, give the card one worker with the role \"both\"",
-                   neighbour_of(config, i), i, config->workers[i].devices[0]);
+        warn_of_worker(config, i);
 }

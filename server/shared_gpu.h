@@ -9,9 +9,9 @@ typedef struct {
     char *list[4];
 } st_nccl_variables;
 
-/* What a worker's environment needs: NAME=VALUE strings that end in NULL, kept in `storage`. */
+/* What a rank's environment needs: NAME=VALUE strings that end in NULL, kept in `storage`. */
 char *const *st_shared_gpu_variables(st_nccl_variables *storage, const st_config *config,
-                                     uint32_t worker);
+                                     uint32_t worker, uint32_t rank);
 
-/* Logs a warning for each worker that shares its card with an earlier one. */
+/* Logs a warning for each worker that shares a card among its ranks or with an earlier worker. */
 void st_shared_gpu_warn(const st_config *config);

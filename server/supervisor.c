@@ -239,10 +239,9 @@ static void on_ended(void *context, const char *why, bool crashed) {
 
 static void start_worker(st_supervisor *supervisor, supervised_worker *worker) {
     st_error error;
-    st_nccl_variables nccl;
     worker->key.incarnation++;
     worker->process = st_worker_process_start(
-        supervisor->loop, st_shared_gpu_variables(&nccl, &supervisor->config, worker->key.index),
+        supervisor->loop, &supervisor->config, worker->key.index,
         (st_worker_watcher){on_message, on_lost, on_ended, worker}, &error);
     if (!worker->process) {
         on_ended(worker, error.message, false);
@@ -350,10 +349,13 @@ st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t 
     const char *state = self->state == WORKER_DOWN ? "down" : "starting";
     if (self->state == WORKER_LOADED && !is_connecting(supervisor, self))
         state = "ready";
+    const int *pids = NULL;
+    uint32_t pid_count = self->process ? st_worker_process_ids(self->process, &pids) : 0;
     return (st_worker_status){
         .state = state,
         .backend = self->backend[0] ? self->backend : NULL,
-        .pid = self->process ? st_worker_process_id(self->process) : 0,
+        .pids = pids,
+        .pid_count = pid_count,
         .blocks = self->blocks,
         .restarts = ST_MAX(self->key.incarnation, 1) - 1,
         .stats = with_counters_of(self->stats, &self->earlier),

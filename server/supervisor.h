@@ -18,7 +18,8 @@ typedef struct {
 typedef struct {
     const char *state;   /* "starting", "ready" or "down" */
     const char *backend; /* NULL until it has first loaded */
-    int pid;             /* 0 while it has no process */
+    const int *pids;     /* one a rank, or none while it has no processes */
+    uint32_t pid_count;
     uint32_t blocks, restarts;
     st_worker_stats stats; /* the counters include its earlier lives */
 } st_worker_status;

@@ -1,13 +1,16 @@
 #include "server/worker_process.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "server/outbox.h"
+#include "server/shared_gpu.h"
 
 enum {
     FRONT_FD = 3,
@@ -18,18 +21,28 @@ enum {
     READ_BYTES = 64 << 10,
 };
 
-struct st_worker_process {
+typedef struct {
+    st_worker_process *worker;
     uv_process_t child;
     uv_pipe_t socket;
+    st_outbox outbox;
+    st_message_reader *reader;
+    bool running;
+    /* Counted in ticks, not read from a clock, so that a stall of the front's own is not blamed. */
+    uint32_t silent_ms;
+} rank_process;
+
+struct st_worker_process {
+    rank_process *ranks;
+    int *pids;
+    uint32_t rank_count, started;
     uv_timer_t timer;
     uint32_t open_handles;
     st_worker_watcher watcher;
-    st_outbox outbox;
-    st_message_reader *reader;
-    bool connected, loaded, exited, crashed;
-    /* Counted in ticks, not read from a clock, so that a stall of the front's own is not blamed. */
-    uint32_t silent_ms;
-    st_error why; /* the first cause known */
+    bool connected, loaded, crashed, over;
+    uint32_t leaving_ms;
+    const rank_process *first_lost; /* the others were killed for it */
+    st_error why;                   /* the first cause known */
     char input[READ_BYTES];
 };
 
@@ -37,39 +50,80 @@ void st_process_die_with_parent(void) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
-static void on_closed(uv_handle_t *handle) {
-    st_worker_process *process = handle->data;
+static void count_closed(st_worker_process *process) {
     if (--process->open_handles > 0)
         return;
-    st_outbox_free(&process->outbox);
-    st_message_reader_free(process->reader);
+    for (uint32_t i = 0; i < process->started; i++) {
+        st_outbox_free(&process->ranks[i].outbox);
+        st_message_reader_free(process->ranks[i].reader);
+    }
+    free(process->ranks);
+    free(process->pids);
     free(process);
 }
 
+static void on_rank_handle_closed(uv_handle_t *handle) {
+    count_closed(((rank_process *)handle->data)->worker);
+}
+
+static void on_timer_closed(uv_handle_t *handle) {
+    count_closed(handle->data);
+}
+
 static void end_if_over(st_worker_process *process) {
-    if (process->connected || !process->exited)
+    for (uint32_t i = 0; i < process->started; i++)
+        if (process->ranks[i].running)
+            return;
+    if (process->connected || process->over)
         return;
-    uv_close((uv_handle_t *)&process->timer, on_closed);
-    uv_close((uv_handle_t *)&process->child, on_closed);
-    process->watcher.ended(process->watcher.context, process->why.message, process->crashed);
+    process->over = true;
+    uv_close((uv_handle_t *)&process->timer, on_timer_closed);
+    for (uint32_t i = 0; i < process->started; i++)
+        uv_close((uv_handle_t *)&process->ranks[i].child, on_rank_handle_closed);
+    if (process->watcher.ended)
+        process->watcher.ended(process->watcher.context, process->why.message, process->crashed);
 }
 
 void st_worker_process_stop(st_worker_process *process) {
     if (!process->connected)
         return;
     process->connected = false;
-    process->silent_ms = 0;
-    uv_close((uv_handle_t *)&process->socket, on_closed);
-    process->watcher.lost(process->watcher.context);
+    for (uint32_t i = 0; i < process->started; i++)
+        uv_close((uv_handle_t *)&process->ranks[i].socket, on_rank_handle_closed);
+    if (process->watcher.lost)
+        process->watcher.lost(process->watcher.context);
     end_if_over(process);
+}
+
+static void kill_all_but(st_worker_process *process, const rank_process *spared) {
+    for (uint32_t i = 0; i < process->started; i++)
+        if (process->ranks[i].running && &process->ranks[i] != spared)
+            uv_process_kill(&process->ranks[i].child, SIGKILL);
+    st_worker_process_stop(process);
 }
 
 void st_worker_process_kill(st_worker_process *process, const char *why) {
     if (!process->why.message[0])
         st_error_set(&process->why, "%s", why);
-    if (!process->exited)
-        uv_process_kill(&process->child, SIGKILL);
-    st_worker_process_stop(process);
+    kill_all_but(process, NULL);
+}
+
+/* The rank is on its way out, and is left to show how it ends. The others may be waiting for it. */
+static void lose_rank(rank_process *rank) {
+    rank->worker->first_lost = rank;
+    kill_all_but(rank->worker, rank);
+}
+
+static void name_rank(const rank_process *rank, st_error *why) {
+    if (rank->worker->rank_count > 1)
+        st_error_prefix(why, "rank %td", rank - rank->worker->ranks);
+}
+
+static void kill_for(rank_process *rank, const char *cause) {
+    st_error why;
+    st_error_set(&why, "%s", cause);
+    name_rank(rank, &why);
+    st_worker_process_kill(rank->worker, why.message);
 }
 
 static bool is_fault(int signal_number) {
@@ -78,42 +132,49 @@ static bool is_fault(int signal_number) {
 }
 
 static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
-    st_worker_process *process = child->data;
-    process->exited = true;
-    if (!process->why.message[0])
+    rank_process *rank = child->data;
+    st_worker_process *process = rank->worker;
+    rank->running = false;
+    if (!process->why.message[0] && (!process->first_lost || process->first_lost == rank)) {
         process->crashed = is_fault(signal_number);
-    if (!process->why.message[0] && signal_number)
-        st_error_set(&process->why, "it was ended by signal %d (%s)%s", signal_number,
-                     strsignal(signal_number),
-                     signal_number == SIGKILL ? ", perhaps for lack of memory" : "");
-    else if (!process->why.message[0])
-        st_error_set(&process->why, "it exited with status %d", (int)status);
+        if (signal_number)
+            st_error_set(&process->why, "it was ended by signal %d (%s)%s", signal_number,
+                         strsignal(signal_number),
+                         signal_number == SIGKILL ? ", perhaps for lack of memory" : "");
+        else
+            st_error_set(&process->why, "it exited with status %d", (int)status);
+        name_rank(rank, &process->why);
+    }
     end_if_over(process); /* if still connected, its last words are yet to be read */
 }
 
 static void on_tick(uv_timer_t *timer) {
     st_worker_process *process = timer->data;
-    process->silent_ms += TICK_MS;
-    if (!process->connected && process->silent_ms >= EXIT_MS)
+    if (!process->connected && (process->leaving_ms += TICK_MS) >= EXIT_MS)
         st_worker_process_kill(process, "it did not exit when its socket closed, and was killed");
-    else if (process->connected &&
-             process->silent_ms >= (process->loaded ? SILENCE_MS : LOADING_SILENCE_MS))
-        st_worker_process_kill(process, "its heartbeats stopped, so it was killed");
+    for (uint32_t i = 0; process->connected && i < process->started; i++) {
+        rank_process *rank = &process->ranks[i];
+        rank->silent_ms += TICK_MS;
+        if (rank->silent_ms >= (process->loaded ? SILENCE_MS : LOADING_SILENCE_MS))
+            kill_for(rank, "its heartbeats stopped, so it was killed");
+    }
 }
 
-static void take_messages(st_worker_process *process) {
+static void take_messages(rank_process *rank) {
+    st_worker_process *process = rank->worker;
     st_message message;
     st_error error;
     while (process->connected) {
-        st_read_status status = st_message_reader_next(process->reader, &message, &error);
+        st_read_status status = st_message_reader_next(rank->reader, &message, &error);
         if (status == ST_READ_MORE)
             return;
         if (status == ST_READ_ERROR) {
-            st_worker_process_kill(process, error.message);
+            kill_for(rank, error.message);
         } else if (message.type == ST_MESSAGE_FAILED) {
             st_error_set(&process->why, "%.*s", ST_STR_ARGS(message.failed));
+            name_rank(rank, &process->why);
             process->crashed = true;
-            st_worker_process_stop(process);
+            lose_rank(rank);
         } else if (message.type != ST_MESSAGE_HEARTBEAT) {
             process->loaded |= message.type == ST_MESSAGE_LOADED;
             process->watcher.message(process->watcher.context, &message);
@@ -123,27 +184,29 @@ static void take_messages(st_worker_process *process) {
 
 static void provide_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer) {
     (void)suggested;
-    st_worker_process *process = handle->data;
+    st_worker_process *process = ((rank_process *)handle->data)->worker;
     *buffer = uv_buf_init(process->input, sizeof process->input);
 }
 
 static void on_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer) {
-    st_worker_process *process = stream->data;
+    rank_process *rank = stream->data;
     if (count < 0) {
-        st_worker_process_stop(process);
+        lose_rank(rank);
     } else if (count > 0) {
-        process->silent_ms = 0;
-        st_message_reader_feed(process->reader, buffer->base, (size_t)count);
-        take_messages(process);
+        rank->silent_ms = 0;
+        st_message_reader_feed(rank->reader, buffer->base, (size_t)count);
+        take_messages(rank);
     }
 }
 
 void st_worker_process_send(st_worker_process *process, const st_message *message) {
-    if (!process->connected)
-        return;
-    st_message_encode(&process->outbox.pending, message);
-    if (!st_outbox_flush(&process->outbox))
-        st_buf_clear(&process->outbox.pending); /* the reading side will find it broken too */
+    uint32_t count = message->type == ST_MESSAGE_SETUP ? process->started : 1;
+    for (uint32_t i = 0; process->connected && i < count; i++) {
+        st_outbox *outbox = &process->ranks[i].outbox;
+        st_message_encode(&outbox->pending, message);
+        if (!st_outbox_flush(outbox))
+            st_buf_clear(&outbox->pending); /* the reading side will find it broken too */
+    }
 }
 
 static bool is_overridden(const char *variable, char *const *variables) {
@@ -164,52 +227,97 @@ static char **merge_environment(char *const *variables) {
     return merged.items;
 }
 
-static int spawn(uv_loop_t *loop, st_worker_process *process, char *const *variables) {
-    char *arguments[] = {"stserve", "worker", "--front-fd", "3", NULL};
-    uv_stdio_container_t files[] = {
+static int spawn(rank_process *rank, char *const *variables, const int *channels, uint32_t count) {
+    char number[24];
+    snprintf(number, sizeof number, "%td", rank - rank->worker->ranks);
+    char *arguments[] = {"stserve", "worker", "--front-fd", "3", "--rank", number, NULL};
+    uv_stdio_container_t files[FRONT_FD + ST_MAX_RANKS] = {
         {.flags = UV_IGNORE},
         {.flags = UV_INHERIT_FD, .data.fd = STDERR_FILENO}, /* stdout is the front's one line */
         {.flags = UV_INHERIT_FD, .data.fd = STDERR_FILENO},
         [FRONT_FD] = {.flags = UV_CREATE_PIPE | UV_READABLE_PIPE | UV_WRITABLE_PIPE,
-                      .data.stream = (uv_stream_t *)&process->socket},
+                      .data.stream = (uv_stream_t *)&rank->socket},
     };
+    for (uint32_t i = 0; i < count; i++)
+        files[FRONT_FD + 1 + i] = (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = channels[i]};
     uv_process_options_t options = {
         .exit_cb = on_child_exit,
         .file = "/proc/self/exe", /* the same program, even if its file has been replaced */
         .args = arguments,
         .env = merge_environment(variables),
-        .stdio_count = ST_COUNT(files),
+        .stdio_count = (int)(FRONT_FD + 1 + count),
         .stdio = files,
     };
-    int status = uv_spawn(loop, &process->child, &options);
+    int status = uv_spawn(rank->socket.loop, &rank->child, &options);
     free(options.env);
     return status;
 }
 
-st_worker_process *st_worker_process_start(uv_loop_t *loop, char *const *variables,
-                                           st_worker_watcher watcher, st_error *error) {
+static int start_rank(st_worker_process *process, char *const *variables, const int *channels,
+                      uint32_t count) {
+    rank_process *rank = &process->ranks[process->started];
+    rank->worker = process;
+    rank->reader = st_message_reader_create();
+    rank->outbox.stream = (uv_stream_t *)&rank->socket;
+    uv_pipe_init(process->timer.loop, &rank->socket, 0);
+    int status = spawn(rank, variables, channels, count);
+    rank->child.data = rank->socket.data = rank;
+    process->open_handles += 2;
+    process->pids[process->started++] = rank->child.pid;
+    rank->running = status == 0;
+    if (rank->running)
+        uv_read_start((uv_stream_t *)&rank->socket, provide_buffer, on_read);
+    return status;
+}
+
+/* Returns a libuv status. */
+static int start_ranks(st_worker_process *process, const st_config *config, uint32_t worker) {
+    int leader_ends[ST_MAX_RANKS] = {0}, follower_ends[ST_MAX_RANKS] = {0}, status = 0;
+    uint32_t pairs = 0;
+    for (int ends[2]; pairs + 1 < process->rank_count; pairs++) {
+        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+            status = uv_translate_sys_error(errno);
+            break;
+        }
+        leader_ends[pairs] = ends[0];
+        follower_ends[pairs] = ends[1];
+    }
+    for (uint32_t i = 0; status == 0 && i < process->rank_count; i++) {
+        st_nccl_variables storage;
+        char *const *variables = st_shared_gpu_variables(&storage, config, worker, i);
+        status = i == 0 ? start_rank(process, variables, leader_ends, pairs)
+                        : start_rank(process, variables, &follower_ends[i - 1], 1);
+    }
+    for (uint32_t i = 0; i < pairs; i++) {
+        close(leader_ends[i]);
+        close(follower_ends[i]);
+    }
+    return status;
+}
+
+st_worker_process *st_worker_process_start(uv_loop_t *loop, const st_config *config,
+                                           uint32_t worker, st_worker_watcher watcher,
+                                           st_error *error) {
     st_worker_process *process = st_alloc(1, sizeof *process);
-    process->watcher = watcher;
-    process->reader = st_message_reader_create();
-    process->outbox.stream = (uv_stream_t *)&process->socket;
-    uv_pipe_init(loop, &process->socket, 0);
+    process->rank_count = config->workers[worker].device_count;
+    process->ranks = st_alloc(process->rank_count, sizeof *process->ranks);
+    process->pids = st_alloc(process->rank_count, sizeof *process->pids);
+    process->connected = true;
+    process->open_handles = 1;
     uv_timer_init(loop, &process->timer);
-    int status = spawn(loop, process, variables);
-    process->child.data = process->socket.data = process->timer.data = process;
-    process->open_handles = 3;
+    process->timer.data = process;
+    int status = start_ranks(process, config, worker);
     if (status != 0) {
         st_error_set(error, "its process could not be started: %s", uv_strerror(status));
-        uv_close((uv_handle_t *)&process->child, on_closed);
-        uv_close((uv_handle_t *)&process->socket, on_closed);
-        uv_close((uv_handle_t *)&process->timer, on_closed);
+        st_worker_process_kill(process, error->message); /* it frees itself, and tells no one */
         return NULL;
     }
-    process->connected = true;
-    uv_read_start((uv_stream_t *)&process->socket, provide_buffer, on_read);
+    process->watcher = watcher;
     uv_timer_start(&process->timer, on_tick, TICK_MS, TICK_MS);
     return process;
 }
 
-int st_worker_process_id(const st_worker_process *process) {
-    return process->child.pid;
+uint32_t st_worker_process_ids(const st_worker_process *process, const int **pids) {
+    *pids = process->pids;
+    return process->started;
 }

@@ -1,9 +1,11 @@
-/* One life of a worker: this program run again as `stserve worker --front-fd 3`, the socket to it,
- * and the watch on its heartbeats. */
+/* One life of a worker: for each rank, this program run again as `stserve worker --front-fd 3
+ * --rank N`, the socket to it and the watch on its heartbeats. The descriptors after 3 join rank 0
+ * to each other rank. The loss of any rank ends them all. */
 #pragma once
 
 #include <uv.h>
 
+#include "base/config.h"
 #include "wire/messages.h"
 
 typedef struct st_worker_process st_worker_process;
@@ -18,13 +20,16 @@ typedef struct {
     void *context;
 } st_worker_watcher;
 
-/* `variables` are NAME=VALUE strings, ending in NULL, that override the front's environment. */
-st_worker_process *st_worker_process_start(uv_loop_t *loop, char *const *variables,
-                                           st_worker_watcher watcher, st_error *error);
-int st_worker_process_id(const st_worker_process *process);
+/* Starts the ranks of `config->workers[worker]`. */
+st_worker_process *st_worker_process_start(uv_loop_t *loop, const st_config *config,
+                                           uint32_t worker, st_worker_watcher watcher,
+                                           st_error *error);
+/* Returns the number of ranks. Their ids live as long as the handle. */
+uint32_t st_worker_process_ids(const st_worker_process *process, const int **pids);
+/* The set-up goes to every rank, and all else to rank 0. */
 void st_worker_process_send(st_worker_process *process, const st_message *message);
 
-/* Closes its socket, on which a worker exits, and kills it if it lingers. */
+/* Closes its sockets, on which a worker exits, and kills it if it lingers. */
 void st_worker_process_stop(st_worker_process *process);
 /* Kills it now; `why` is what `ended` will be given. */
 void st_worker_process_kill(st_worker_process *process, const char *why);

@@ -28,8 +28,8 @@ static void write_worker(st_buf *out, uint32_t index, const st_worker_config *co
         st_buf_puts(out, "null");
     write_devices(out, config);
     st_buf_puts(out, ",\"pids\":[");
-    if (status->pid)
-        st_buf_printf(out, "%d", status->pid);
+    for (uint32_t i = 0; i < status->pid_count; i++)
+        st_buf_printf(out, "%s%d", i ? "," : "", status->pids[i]);
     st_buf_printf(out, "],\"blocks\":{\"total\":%u,\"free\":%u,\"cached\":%u,\"used\":%u}",
                   status->blocks, stats->blocks_free, stats->blocks_cached, stats->blocks_used);
     st_buf_printf(out, ",\"requests\":{\"running\":%u,\"waiting\":%u}", stats->running,
