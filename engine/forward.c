@@ -4,13 +4,25 @@
 
 #include "base/memory.h"
 
-static st_matrix_spec linear_spec(const st_linear_weights *parts, uint32_t count, st_tensor norm,
-                                  float norm_epsilon) {
-    st_matrix_spec spec = {.part_count = count, .norm = norm, .norm_epsilon = norm_epsilon};
+static const st_norm_weights NO_NORM;
+
+static st_matrix_spec linear_spec(const st_model *model, st_norm_weights norm,
+                                  const st_linear_weights *parts, uint32_t count) {
+    st_matrix_spec spec = {.part_count = count,
+                           .norm = norm.gain,
+                           .norm_bias = norm.bias,
+                           .norm_centered = model->layer_norms,
+                           .norm_epsilon = model->norm_epsilon};
     for (uint32_t i = 0; i < count; i++) {
         spec.parts[i] = parts[i].weight;
         spec.biases[i] = parts[i].bias;
     }
+    return spec;
+}
+
+static st_matrix_spec table_spec(const st_model *model, st_norm_weights norm, st_tensor table) {
+    st_matrix_spec spec = linear_spec(model, norm, &(st_linear_weights){.weight = table}, 1);
+    spec.embedding = true;
     return spec;
 }
 
@@ -20,33 +32,64 @@ static bool load_matrix(st_device *device, st_matrix **matrix, st_matrix_spec sp
     return *matrix != NULL;
 }
 
-static bool load_layer(st_device *device, st_forward_layer *layer, const st_layer_weights *weights,
-                       float epsilon, st_error *error) {
-    const st_linear_weights qkv[] = {weights->query, weights->key, weights->value};
-    const st_linear_weights gate_up[] = {weights->gate, weights->up};
-    const st_tensor none = {0};
-    return load_matrix(device, &layer->qkv, linear_spec(qkv, 3, weights->attention_norm, epsilon),
+static bool load_attention(const st_forward *forward, st_forward_layer *layer,
+                           const st_layer_weights *weights, st_error *error) {
+    st_device *device = forward->device;
+    const st_model *model = forward->model;
+    const st_linear_weights parts[] = {weights->query, weights->key, weights->value};
+    st_norm_weights norm = weights->attention_norm;
+    st_matrix_spec qkv = linear_spec(model, model->norms_after ? NO_NORM : norm, parts, 3);
+    qkv.query_norm = weights->query_norm;
+    qkv.key_norm = weights->key_norm;
+    return load_matrix(device, &layer->qkv, qkv, error) &&
+           load_matrix(device, &layer->output, linear_spec(model, NO_NORM, &weights->output, 1),
                        error) &&
-           load_matrix(device, &layer->output, linear_spec(&weights->output, 1, none, 0), error) &&
-           load_matrix(device, &layer->gate_up, linear_spec(gate_up, 2, weights->mlp_norm, epsilon),
-                       error) &&
-           load_matrix(device, &layer->down, linear_spec(&weights->down, 1, none, 0), error);
+           (!model->norms_after ||
+            load_matrix(device, &layer->attention_norm, linear_spec(model, norm, NULL, 0), error));
 }
 
-static bool load_ends(st_forward *forward, const st_model_weights *weights, float epsilon,
-                      st_error *error) {
-    bool tied = weights->head.rows == 0;
-    st_matrix_spec head = {.parts = {tied ? weights->embedding : weights->head},
-                           .part_count = 1,
-                           .norm = weights->final_norm,
-                           .norm_epsilon = epsilon,
-                           .embedding = tied};
-    st_matrix_spec table = {.parts = {weights->embedding}, .part_count = 1, .embedding = true};
-    if (!load_matrix(forward->device, &forward->head, head, error))
-        return false;
-    if (tied)
+static bool load_mlp(const st_forward *forward, st_forward_layer *layer,
+                     const st_layer_weights *weights, st_error *error) {
+    st_device *device = forward->device;
+    const st_model *model = forward->model;
+    const st_linear_weights gate_up[] = {weights->gate, weights->up};
+    st_norm_weights norm = weights->mlp_norm, before = model->norms_after ? NO_NORM : norm;
+    st_matrix_spec up = model->gated ? linear_spec(model, before, gate_up, 2)
+                                     : linear_spec(model, before, &weights->up, 1);
+    return load_matrix(device, &layer->up, up, error) &&
+           load_matrix(device, &layer->down, linear_spec(model, NO_NORM, &weights->down, 1),
+                       error) &&
+           (!model->norms_after ||
+            load_matrix(device, &layer->mlp_norm, linear_spec(model, norm, NULL, 0), error));
+}
+
+static bool load_head(st_forward *forward, const st_model_weights *weights, st_error *error) {
+    const st_model *model = forward->model;
+    bool tied = weights->head.rows == 0, narrow = weights->project_out.weight.rows > 0;
+    st_matrix_spec head = table_spec(model, narrow ? NO_NORM : weights->final_norm,
+                                     tied ? weights->embedding : weights->head);
+    head.embedding = tied;
+    return load_matrix(forward->device, &forward->head, head, error) &&
+           (!narrow ||
+            load_matrix(forward->device, &forward->project_out,
+                        linear_spec(model, weights->final_norm, &weights->project_out, 1), error));
+}
+
+/* After the head, whose matrix it shares if it can. */
+static bool load_embedding(st_forward *forward, const st_model_weights *weights, st_error *error) {
+    st_device *device = forward->device;
+    const st_model *model = forward->model;
+    if (weights->head.rows == 0)
         forward->embedding = forward->head;
-    return tied || load_matrix(forward->device, &forward->embedding, table, error);
+    return (forward->embedding ||
+            load_matrix(device, &forward->embedding, table_spec(model, NO_NORM, weights->embedding),
+                        error)) &&
+           (weights->positions.rows == 0 ||
+            load_matrix(device, &forward->positions, table_spec(model, NO_NORM, weights->positions),
+                        error)) &&
+           (weights->project_in.weight.rows == 0 ||
+            load_matrix(device, &forward->project_in,
+                        linear_spec(model, NO_NORM, &weights->project_in, 1), error));
 }
 
 static bool allocate(st_forward *forward, void **memory, uint64_t bytes, st_error *error) {
@@ -61,11 +104,12 @@ static bool allocate_activations(st_forward *forward, st_error *error) {
     const st_step_spec *spec = &forward->spec;
     uint64_t column_bytes = spec->max_rows * sizeof(uint16_t), outputs = spec->max_outputs;
     uint64_t query_bytes = column_bytes * spec->heads * spec->head_dim;
+    uint64_t inner = ST_MAX(spec->intermediate, forward->model->embedding_width);
     void *logits = NULL;
     bool allocated = allocate(forward, &forward->residual, column_bytes * spec->hidden, error) &&
                      allocate(forward, &forward->queries, query_bytes, error) &&
                      allocate(forward, &forward->attended, query_bytes, error) &&
-                     allocate(forward, &forward->gated, column_bytes * spec->intermediate, error) &&
+                     allocate(forward, &forward->inner, column_bytes * inner, error) &&
                      allocate(forward, &forward->output_residual,
                               outputs * spec->hidden * sizeof(uint16_t), error) &&
                      allocate(forward, &logits, outputs * spec->vocabulary * sizeof(float), error);
@@ -75,13 +119,17 @@ static bool allocate_activations(st_forward *forward, st_error *error) {
 
 bool st_forward_load(st_forward *forward, st_device *device, const st_step_spec *spec,
                      const st_model *model, const st_model_weights *weights, st_error *error) {
-    *forward = (st_forward){.device = device, .spec = *spec, .layer_count = model->layers};
+    *forward =
+        (st_forward){.device = device, .spec = *spec, .model = model, .layer_count = model->layers};
     forward->layers = st_alloc(model->layers, sizeof *forward->layers);
-    for (uint32_t i = 0; i < model->layers; i++)
-        if (!load_layer(device, &forward->layers[i], &weights->layers[i], model->norm_epsilon,
-                        error))
+    for (uint32_t i = 0; i < model->layers; i++) {
+        st_forward_layer *layer = &forward->layers[i];
+        layer->windowed = model->windowed[i];
+        if (!load_attention(forward, layer, &weights->layers[i], error) ||
+            !load_mlp(forward, layer, &weights->layers[i], error))
             return false;
-    return load_ends(forward, weights, model->norm_epsilon, error) &&
+    }
+    return load_head(forward, weights, error) && load_embedding(forward, weights, error) &&
            allocate_activations(forward, error);
 }
 
@@ -93,58 +141,112 @@ static void free_matrix(st_device *device, st_matrix *matrix) {
 void st_forward_free(st_forward *forward) {
     st_device *device = forward->device;
     void *activations[] = {forward->residual, forward->queries,         forward->attended,
-                           forward->gated,    forward->output_residual, forward->logits};
+                           forward->inner,    forward->output_residual, forward->logits};
     for (size_t i = 0; i < ST_COUNT(activations); i++)
         if (activations[i])
             device->kernels->free(device, activations[i]);
     for (uint32_t i = 0; i < forward->layer_count; i++) {
         free_matrix(device, forward->layers[i].qkv);
         free_matrix(device, forward->layers[i].output);
-        free_matrix(device, forward->layers[i].gate_up);
+        free_matrix(device, forward->layers[i].up);
         free_matrix(device, forward->layers[i].down);
+        free_matrix(device, forward->layers[i].attention_norm);
+        free_matrix(device, forward->layers[i].mlp_norm);
     }
     if (forward->embedding != forward->head)
         free_matrix(device, forward->embedding);
     free_matrix(device, forward->head);
+    free_matrix(device, forward->positions);
+    free_matrix(device, forward->project_in);
+    free_matrix(device, forward->project_out);
     free(forward->layers);
     *forward = (st_forward){0};
+}
+
+static void embed(const st_forward *forward, uint32_t rows) {
+    const st_kernels *kernels = forward->device->kernels;
+    st_step *step = forward->step;
+    void *residual = forward->residual, *embedded = forward->project_in ? forward->inner : residual;
+    kernels->embed(step, embedded, forward->embedding, forward->sampler);
+    if (forward->project_in)
+        kernels->project(step, residual, embedded, forward->project_in, ST_ACTIVATION_NONE, rows);
+    if (forward->positions)
+        kernels->add_positions(step, residual, forward->positions, forward->model->first_position);
+}
+
+static void project_qkv(const st_forward *forward, uint32_t layer) {
+    forward->device->kernels->project_qkv(forward->step, forward->queries, forward->cache, layer,
+                                          forward->residual, forward->layers[layer].qkv);
+}
+
+static void attend(const st_forward *forward, uint32_t layer) {
+    const st_kernels *kernels = forward->device->kernels;
+    (forward->layers[layer].windowed ? kernels->attend_window : kernels->attend)(
+        forward->step, forward->attended, forward->queries, forward->cache, layer);
+}
+
+/* residual = norm(residual + in · matrixᵀ), if there is a norm. */
+static void add_to_residual(const st_forward *forward, void *residual, const void *in,
+                            const st_matrix *matrix, const st_matrix *norm, uint32_t rows) {
+    const st_kernels *kernels = forward->device->kernels;
+    kernels->project_add(forward->step, residual, in, matrix, rows);
+    if (norm)
+        kernels->normalize(forward->step, residual, norm, rows);
 }
 
 /* The rest of a layer after its attention, for rows that no longer need each other. */
 static void finish_layer(const st_forward *forward, const st_forward_layer *layer, void *residual,
                          const void *attended, uint32_t rows) {
     const st_kernels *kernels = forward->device->kernels;
-    kernels->project_add(forward->step, residual, attended, layer->output, rows);
-    kernels->project_gated(forward->step, forward->gated, residual, layer->gate_up, rows);
-    kernels->project_add(forward->step, residual, forward->gated, layer->down, rows);
+    const st_model *model = forward->model;
+    add_to_residual(forward, residual, attended, layer->output, layer->attention_norm, rows);
+    if (model->gated)
+        kernels->project_gated(forward->step, forward->inner, residual, layer->up, rows);
+    else
+        kernels->project(forward->step, forward->inner, residual, layer->up, model->activation,
+                         rows);
+    add_to_residual(forward, residual, forward->inner, layer->down, layer->mlp_norm, rows);
+}
+
+static void project_logits(const st_forward *forward, const void *x, uint32_t rows) {
+    const st_kernels *kernels = forward->device->kernels;
+    if (forward->project_out) {
+        kernels->project(forward->step, forward->inner, x, forward->project_out, ST_ACTIVATION_NONE,
+                         rows);
+        x = forward->inner;
+    }
+    kernels->project_logits(forward->step, forward->logits, x, forward->head, rows);
+}
+
+/* Once the last layer's keys and values are written, only rows that need logits matter. */
+static void run_last_layer(const st_forward *forward, st_step_shape shape) {
+    const st_kernels *kernels = forward->device->kernels;
+    const st_step_spec *spec = &forward->spec;
+    void *residual = forward->residual, *attended = forward->attended;
+    uint32_t last = forward->layer_count - 1;
+    project_qkv(forward, last);
+    if (shape.outputs == 0)
+        return;
+    attend(forward, last);
+    if (shape.outputs < shape.rows) {
+        kernels->gather_outputs(forward->step, forward->output_residual, residual, spec->hidden);
+        kernels->gather_outputs(forward->step, forward->queries, attended,
+                                spec->heads * spec->head_dim);
+        residual = forward->output_residual;
+        attended = forward->queries;
+    }
+    finish_layer(forward, &forward->layers[last], residual, attended, shape.outputs);
+    project_logits(forward, residual, shape.outputs);
 }
 
 void st_forward_run(void *context, st_step_shape shape) {
     const st_forward *forward = context;
-    const st_kernels *kernels = forward->device->kernels;
-    st_step *step = forward->step;
-    void *residual = forward->residual, *queries = forward->queries, *attended = forward->attended;
-    uint32_t last = forward->layer_count - 1;
-
-    kernels->embed(step, residual, forward->embedding, forward->sampler);
-    for (uint32_t i = 0; i < last; i++) {
-        kernels->project_qkv(step, queries, forward->cache, i, residual, forward->layers[i].qkv);
-        kernels->attend(step, attended, queries, forward->cache, i);
-        finish_layer(forward, &forward->layers[i], residual, attended, shape.rows);
+    embed(forward, shape.rows);
+    for (uint32_t i = 0; i + 1 < forward->layer_count; i++) {
+        project_qkv(forward, i);
+        attend(forward, i);
+        finish_layer(forward, &forward->layers[i], forward->residual, forward->attended,
+                     shape.rows);
     }
-
-    /* Once the last layer's keys and values are written, only rows that need logits matter. */
-    kernels->project_qkv(step, queries, forward->cache, last, residual, forward->layers[last].qkv);
-    if (shape.outputs == 0)
-        return;
-    kernels->attend(step, attended, queries, forward->cache, last);
-    if (shape.outputs < shape.rows) {
-        const st_step_spec *spec = &forward->spec;
-        kernels->gather_outputs(step, forward->output_residual, residual, spec->hidden);
-        kernels->gather_outputs(step, queries, attended, spec->heads * spec->head_dim);
-        residual = forward->output_residual;
-        attended = queries;
-    }
-    finish_layer(forward, &forward->layers[last], residual, attended, shape.outputs);
-    kernels->project_logits(step, forward->logits, residual, forward->head, shape.outputs);
+    run_last_layer(forward, shape);
 }

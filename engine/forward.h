@@ -5,17 +5,24 @@
 #include "kernels/kernels.h"
 #include "models/checkpoint.h"
 
+/* Whatever a model lacks is NULL. */
 typedef struct {
-    st_matrix *qkv, *output, *gate_up, *down;
+    st_matrix *qkv, *output, *up, *down; /* `up` has the gate too */
+    st_matrix *attention_norm,
+        *mlp_norm; /* only if they come after: else `qkv` and `up` have them */
+    bool windowed;
 } st_forward_layer;
 
 typedef struct {
     st_device *device;
     st_step_spec spec;
+    const st_model *model; /* borrowed */
     uint32_t layer_count;
     st_matrix *embedding, *head; /* one matrix if the model ties them */
+    st_matrix *positions, *project_in, *project_out;
     st_forward_layer *layers;
-    void *residual, *queries, *attended, *gated, *output_residual;
+    void *residual, *queries, *attended, *output_residual;
+    void *inner; /* the MLP's, and narrow embeddings at either end */
     float *logits;
     uint64_t activation_bytes;
     /* Borrowed, and set by the owner before the first pass. */

@@ -67,6 +67,7 @@ static st_step_spec step_spec(const st_config *config, const st_model *model,
         .block_tokens = config->cache.block_tokens,
         .rope_frequencies = model->rope_frequencies,
         .rope_magnitude = model->rope_magnitude,
+        .window = model->window,
     };
 }
 

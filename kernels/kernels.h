@@ -6,6 +6,7 @@
  * 16-bit type; sums and softmax are fp32. */
 #pragma once
 
+#include "base/activation.h"
 #include "base/error.h"
 #include "base/sampling.h"
 #include "base/tensor.h"
@@ -34,13 +35,6 @@ typedef struct {
      * with `norm_epsilon`. Both or neither. */
     st_tensor query_norm, key_norm;
 } st_matrix_spec;
-
-typedef enum {
-    ST_ACTIVATION_NONE,
-    ST_ACTIVATION_RELU,
-    ST_ACTIVATION_GELU,
-    ST_ACTIVATION_GELU_TANH,
-} st_activation;
 
 /* Everything that bounds a step. Widths are multiples of 8. */
 typedef struct {

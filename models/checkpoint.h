@@ -1,20 +1,28 @@
-/* A model's weights, by their place in the forward pass. Files are mapped, never converted. */
+/* A model's weights, by their place in the forward pass. Files are mapped, and only a tensor that
+ * is not stored row by row is copied. */
 #pragma once
 
 #include "models/model.h"
 
-/* A matrix is [outputs][inputs]. An absent bias has no rows. */
+/* A matrix is [outputs][inputs]. Whatever a model lacks has no rows. */
 typedef struct {
     st_tensor weight, bias;
 } st_linear_weights;
 
 typedef struct {
-    st_tensor attention_norm, mlp_norm;
+    st_tensor gain, bias;
+} st_norm_weights;
+
+typedef struct {
+    st_norm_weights attention_norm, mlp_norm;
+    st_tensor query_norm, key_norm;
     st_linear_weights query, key, value, output, gate, up, down;
 } st_layer_weights;
 
 typedef struct {
-    st_tensor embedding, final_norm;
+    st_tensor embedding, positions;
+    st_linear_weights project_in, project_out;
+    st_norm_weights final_norm;
     st_tensor head; /* no rows when it is the embedding */
     const st_layer_weights *layers;
 } st_model_weights;

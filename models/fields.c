@@ -33,6 +33,13 @@ static const st_json *member(st_fields *fields, const char *key, st_json_type ty
     return required ? st_fields_require(fields, key, type) : st_fields_get(fields, key, type);
 }
 
+bool st_fields_is_null(const st_fields *fields, const char *key) {
+    ST_JSON_FOREACH (stated, fields->object)
+        if (st_str_is(st_json_key(stated), key))
+            return !st_json_get(fields->object, key);
+    return false;
+}
+
 bool st_fields_flag(st_fields *fields, const char *key, bool fallback) {
     st_json_bool(st_fields_get(fields, key, ST_JSON_BOOL), &fallback);
     return fallback;

@@ -18,6 +18,9 @@ const st_json *st_fields_get(st_fields *fields, const char *key, st_json_type ty
 /* The same, but its absence is a mistake too. */
 const st_json *st_fields_require(st_fields *fields, const char *key, st_json_type type);
 
+/* For the few members that transformers reads differently when they are null. */
+bool st_fields_is_null(const st_fields *fields, const char *key);
+
 bool st_fields_flag(st_fields *fields, const char *key, bool fallback);
 /* With no `fallback` the member is required. */
 st_str st_fields_string(st_fields *fields, const char *key, const char *fallback);

@@ -36,12 +36,15 @@ static uint32_t read_sizes(st_fields *entry, const char *key, uint64_t *sizes, u
     return count;
 }
 
-static bool shape_fills(const st_stored_tensor *tensor, uint64_t bytes) {
-    uint64_t needed = st_dtype_bytes(tensor->dtype);
-    for (uint32_t i = 0; i < tensor->rank; i++)
-        if (__builtin_mul_overflow(needed, tensor->shape[i], &needed))
+/* Sets the strides too. */
+static bool shape_fills(st_stored_tensor *tensor, uint64_t bytes) {
+    uint64_t elements = 1, element_bytes = st_dtype_bytes(tensor->dtype);
+    for (uint32_t i = tensor->rank; i-- > 0;) {
+        tensor->strides[i] = elements;
+        if (__builtin_mul_overflow(elements, tensor->shape[i], &elements))
             return false;
-    return needed == bytes;
+    }
+    return bytes % element_bytes == 0 && elements == bytes / element_bytes;
 }
 
 static bool read_entry(st_stored_tensor *tensor, const st_json *json, st_str data,

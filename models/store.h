@@ -9,13 +9,12 @@ enum { ST_MAX_TENSOR_RANK = 8 };
 
 typedef struct {
     char *name;
-    char type[16]; /* as the file calls it */
-    bool
-        supported; /* whether `dtype` is that type; if so, the shape accounts for `bytes` exactly */
+    char type[16];  /* as the file calls it */
+    bool supported; /* whether `dtype` is that type; if so, every element lies in `bytes` */
     st_dtype dtype;
     uint32_t rank;
-    uint64_t shape[ST_MAX_TENSOR_RANK];
-    st_str bytes; /* within the file */
+    uint64_t shape[ST_MAX_TENSOR_RANK], strides[ST_MAX_TENSOR_RANK]; /* in elements */
+    st_str bytes;                                                    /* within the file */
     bool used;
 } st_stored_tensor;
 

@@ -14,7 +14,7 @@ typedef struct {
     uint16_t *out;
     const uint16_t *queries;
     st_kv_cache cache;
-    uint32_t layer;
+    uint32_t layer, window;
     uint32_t group;        /* query heads for each KV head */
     uint32_t task_queries; /* at most */
 } attention;
@@ -55,8 +55,14 @@ static size_t query_offset(const query_block *block, uint32_t query) {
     return (row * spec->heads + block->kv_head * group + index % group) * spec->head_dim;
 }
 
-static uint32_t visible_keys(const query_block *block, uint32_t query) {
+/* A query sees the keys from its `first_key` up to its `end_key`. */
+static uint32_t end_key(const query_block *block, uint32_t query) {
     return block->sequence->cached + (block->first_query + query) / block->work->group + 1;
+}
+
+static uint32_t first_key(const query_block *block, uint32_t query) {
+    uint32_t end = end_key(block, query);
+    return end - ST_MIN(end, block->work->window);
 }
 
 static void start_query(query_block *block, uint32_t query, float *scratch) {
@@ -87,9 +93,11 @@ static void take_tile(query_block *block, st_cpu_tile_fn *take, size_t offset, u
                             keys + offset, run, cache->head_dim);
     }
     for (uint32_t query = 0; query < block->queries; query++) {
-        uint32_t visible = visible_keys(block, query);
-        if (visible > first)
-            take(&block->softmax[query], block->tile, ST_MIN(visible, end) - first,
+        uint32_t from = first_key(block, query), to = end_key(block, query);
+        from = ST_MAX(from, first);
+        to = ST_MIN(to, end);
+        if (from < to)
+            take(&block->softmax[query], block->tile + (from - first) * width, to - from,
                  step->head_width);
     }
 }
@@ -116,9 +124,9 @@ static void attend_task(const void *job, uint32_t task, uint32_t thread) {
         start_query(&block, query, block.tile + tile + 2 * width * query);
 
     const st_cpu_simd *simd = step->device->simd;
-    uint32_t keys = visible_keys(&block, block.queries - 1);
-    for (uint32_t first = 0; first < keys; first += ST_CPU_KEY_TILE) {
-        uint32_t end = ST_MIN(first + ST_CPU_KEY_TILE, keys);
+    uint32_t keys = end_key(&block, block.queries - 1);
+    for (uint32_t first = first_key(&block, 0), end; first < keys; first = end) {
+        end = ST_MIN(ST_ROUND_UP(first + 1, ST_CPU_KEY_TILE), keys);
         take_tile(&block, simd->take_keys, 0, first, end);
         take_tile(&block, simd->take_values, st_kv_tile_elements(&block.work->cache), first, end);
     }
@@ -141,12 +149,25 @@ static void run_attention(const void *arguments) {
     st_cpu_pool_run(step->device->pool, attend_task, &work, tasks);
 }
 
-void st_cpu_attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
-                   uint32_t layer) {
+static void queue_attention(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                            uint32_t layer, uint32_t window) {
     attention work = {.step = st_cpu_step_of(step),
                       .out = out,
                       .queries = queries,
                       .cache = *cache,
-                      .layer = layer};
+                      .layer = layer,
+                      .window = window};
     st_cpu_queue_push(work.step->device->queue, run_attention, &work, sizeof work);
+}
+
+void st_cpu_attend(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer) {
+    queue_attention(step, out, queries, cache, layer, UINT32_MAX);
+}
+
+void st_cpu_attend_window(st_step *step, void *out, const void *queries, const st_kv_cache *cache,
+                          uint32_t layer) {
+    uint32_t window = st_cpu_step_of(step)->spec.window;
+    ST_ASSERT(window > 0);
+    queue_attention(step, out, queries, cache, layer, window);
 }

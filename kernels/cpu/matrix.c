@@ -60,9 +60,20 @@ static void run_packing(const void *arguments) {
     st_cpu_pool_run(matrix->device->pool, pack_strip, arguments, matrix->strips);
 }
 
+/* NULL if the vector is absent. */
+static float *widen_vector(const st_tensor *vector) {
+    if (vector->rows == 0)
+        return NULL;
+    float *values = st_alloc(vector->columns + ST_CPU_MAX_LANES, sizeof *values);
+    for (uint32_t i = 0; i < vector->columns; i++)
+        values[i] = st_tensor_value(vector, i);
+    return values;
+}
+
 st_matrix *st_cpu_matrix_create(st_device *device, const st_matrix_spec *spec, st_error *error) {
     st_cpu_matrix shape = {.device = st_cpu_device_of(device),
-                           .depth = spec->parts[0].columns,
+                           .depth = spec->part_count ? spec->parts[0].columns : spec->norm.columns,
+                           .norm_centered = spec->norm_centered,
                            .norm_epsilon = spec->norm_epsilon};
     for (uint32_t i = 0; i < spec->part_count; i++) {
         ST_ASSERT(spec->parts[i].columns == shape.depth);
@@ -74,11 +85,10 @@ st_matrix *st_cpu_matrix_create(st_device *device, const st_matrix_spec *spec, s
     if (!shape.weights)
         return NULL;
     shape.biases = st_alloc(padded_outputs, sizeof(float));
-    if (spec->norm.rows > 0) {
-        shape.gain = st_alloc(shape.depth + ST_CPU_MAX_LANES, sizeof(float));
-        for (uint32_t k = 0; k < shape.depth; k++)
-            shape.gain[k] = st_tensor_value(&spec->norm, k);
-    }
+    shape.gain = widen_vector(&spec->norm);
+    shape.norm_bias = widen_vector(&spec->norm_bias);
+    shape.query_gain = widen_vector(&spec->query_norm);
+    shape.key_gain = widen_vector(&spec->key_norm);
     packing work = {st_copy(&shape, 1, sizeof shape), spec};
     st_cpu_queue_push(shape.device->queue, run_packing, &work, sizeof work);
     st_cpu_queue_drain(shape.device->queue);
@@ -93,7 +103,29 @@ void st_cpu_matrix_free(st_device *device, st_matrix *matrix) {
     free(own->weights);
     free(own->biases);
     free(own->gain);
+    free(own->norm_bias);
+    free(own->query_gain);
+    free(own->key_gain);
     free(matrix);
+}
+
+static void center(float *row, uint32_t width) {
+    double sum = 0;
+    for (uint32_t i = 0; i < width; i++)
+        sum += row[i];
+    double mean = sum / width;
+    for (uint32_t i = 0; i < width; i++)
+        row[i] = (float)(row[i] - mean);
+}
+
+void st_cpu_matrix_normalize(const st_cpu_matrix *matrix, float *row) {
+    if (!matrix->gain)
+        return;
+    if (matrix->norm_centered)
+        center(row, matrix->depth);
+    matrix->device->simd->normalize(row, matrix->gain, matrix->norm_epsilon, matrix->depth);
+    for (uint32_t i = 0; matrix->norm_bias && i < matrix->depth; i++)
+        row[i] += matrix->norm_bias[i];
 }
 
 void st_cpu_matrix_read(const st_cpu_matrix *matrix, uint16_t *to, uint32_t output) {
@@ -102,4 +134,14 @@ void st_cpu_matrix_read(const st_cpu_matrix *matrix, uint16_t *to, uint32_t outp
     size_t stride = panel_width(matrix);
     for (size_t k = 0; k < matrix->depth; k++)
         to[k] = from[k * stride];
+}
+
+void st_cpu_matrix_add(const st_cpu_matrix *matrix, uint16_t *to, uint32_t output) {
+    ST_ASSERT(output < matrix->outputs);
+    st_dtype dtype = matrix->device->base.dtype;
+    const uint16_t *from = first_weight(matrix, output);
+    size_t stride = panel_width(matrix);
+    for (size_t k = 0; k < matrix->depth; k++)
+        st_dtype_store(dtype, to, k,
+                       st_dtype_load(dtype, to, k) + st_dtype_load(dtype, from, k * stride));
 }

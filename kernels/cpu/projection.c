@@ -3,6 +3,7 @@
  */
 #include "kernels/cpu/projection.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -23,6 +24,7 @@ struct projection {
     void (*finish)(const projection *work, size_t row, float *sums);
     st_kv_cache cache;
     uint32_t layer;
+    st_activation activation;
 };
 
 typedef struct {
@@ -43,9 +45,8 @@ static void prepare_rows(const void *job, uint32_t task, uint32_t thread) {
     float *inputs = step->inputs + first * step->input_stride;
     const uint16_t *in = block->work->in + (size_t)(block->first_row + first) * matrix->depth;
     simd->widen(step->device->base.dtype, inputs, step->input_stride, in, rows, matrix->depth);
-    for (uint32_t row = 0; matrix->gain && row < rows; row++)
-        simd->normalize(inputs + row * step->input_stride, matrix->gain, matrix->norm_epsilon,
-                        matrix->depth);
+    for (uint32_t row = 0; row < rows; row++)
+        st_cpu_matrix_normalize(matrix, inputs + row * step->input_stride);
 }
 
 static st_cpu_product product_of(const row_block *block, size_t strip, size_t end) {
@@ -132,6 +133,15 @@ static void queue_projection(projection work, st_step *step, const st_matrix *ma
     st_cpu_queue_push(work.step->device->queue, run_projection, &work, sizeof work);
 }
 
+static void normalize_head(float *head, const float *gain, float epsilon, uint32_t dim) {
+    float squares = 0;
+    for (uint32_t i = 0; i < dim; i++)
+        squares += head[i] * head[i];
+    float scale = 1 / sqrtf(squares / (float)dim + epsilon);
+    for (uint32_t i = 0; i < dim; i++)
+        head[i] *= scale * gain[i];
+}
+
 static void rotate(float *head, const float *rotation, uint32_t half) {
     for (uint32_t i = 0; i < half; i++) {
         float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
@@ -145,8 +155,12 @@ static void finish_qkv(const projection *work, size_t row, float *sums) {
     const st_cpu_simd *simd = step->device->simd;
     st_dtype dtype = step->device->base.dtype;
     uint32_t heads = step->spec.heads, kv_heads = step->spec.kv_heads, dim = step->spec.head_dim;
-    for (size_t head = 0; head < heads + kv_heads; head++)
+    for (size_t head = 0; head < heads + kv_heads; head++) {
+        const float *gain = head < heads ? work->matrix->query_gain : work->matrix->key_gain;
+        if (gain)
+            normalize_head(sums + head * dim, gain, work->matrix->norm_epsilon, dim);
         rotate(sums + head * dim, step->rotations + row * dim, dim / 2);
+    }
     simd->narrow(dtype, (uint16_t *)work->out + row * heads * dim, sums, heads * dim);
 
     const st_cpu_sequence *sequence = &step->sequences[step->rows[row].sequence];
@@ -157,6 +171,22 @@ static void finish_qkv(const projection *work, size_t row, float *sums) {
         simd->narrow(dtype, key + st_kv_tile_elements(&work->cache),
                      sums + (size_t)(heads + kv_heads + head) * dim, dim);
     }
+}
+
+/* A norm alone has no sums: its result is the prepared row. */
+static void finish_norm(const projection *work, size_t row, float *sums) {
+    (void)sums;
+    const st_cpu_step *step = work->step;
+    uint32_t width = work->matrix->depth;
+    step->device->simd->narrow(step->device->base.dtype, (uint16_t *)work->out + row * width,
+                               step->inputs + row % ST_CPU_ROW_BLOCK * step->input_stride, width);
+}
+
+static void finish_activated(const projection *work, size_t row, float *sums) {
+    const st_cpu_device *device = work->step->device;
+    uint32_t width = work->matrix->outputs;
+    device->simd->activate(device->base.dtype, (uint16_t *)work->out + row * width, sums,
+                           work->activation, width);
 }
 
 static void finish_add(const projection *work, size_t row, float *sums) {
@@ -181,6 +211,18 @@ void st_cpu_project_qkv(st_step *step, void *queries, const st_kv_cache *cache, 
                        .cache = *cache,
                        .layer = layer};
     queue_projection(work, step, qkv);
+}
+
+void st_cpu_normalize(st_step *step, void *x, const st_matrix *norm, uint32_t rows) {
+    queue_projection((projection){.out = x, .in = x, .rows = rows, .finish = finish_norm}, step,
+                     norm);
+}
+
+void st_cpu_project(st_step *step, void *out, const void *x, const st_matrix *matrix,
+                    st_activation activation, uint32_t rows) {
+    projection work = {
+        .out = out, .in = x, .rows = rows, .finish = finish_activated, .activation = activation};
+    queue_projection(work, step, matrix);
 }
 
 void st_cpu_project_add(st_step *step, void *x, const void *in, const st_matrix *matrix,

@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "base/activation.h"
 #include "base/tensor.h"
 
 enum {
@@ -48,11 +49,14 @@ typedef struct {
     void (*add)(st_dtype dtype, uint16_t *x, const float *sums, uint32_t width);
     /* out = silu(gate) * up */
     void (*gate)(st_dtype dtype, uint16_t *out, const float *gate, const float *up, uint32_t width);
+    void (*activate)(st_dtype dtype, uint16_t *out, const float *sums, st_activation activation,
+                     uint32_t width);
     /* The RMS norm of a row from `widen`. */
     void (*normalize)(float *row, const float *gain, float epsilon, uint32_t width);
     void (*multiply)(st_dtype dtype, const st_cpu_product *product);
     /* These two take in the first `count` of a tile's keys, and then of its values. Each is
-     * [ST_CPU_KEY_TILE][width], in whole vectors, and the rest of it may hold anything. */
+     * [count][width], in whole vectors. Rows up to a multiple of the lanes are read, and may hold
+     * anything. */
     st_cpu_tile_fn *take_keys, *take_values;
 } st_cpu_simd;
 

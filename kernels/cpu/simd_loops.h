@@ -125,6 +125,23 @@ TARGET void gate(st_dtype dtype, uint16_t *out, const float *gates, const float 
     }
 }
 
+INLINE floats activated(floats x, st_activation activation) {
+    const float twice_root_of_2_over_pi = (float)(M_2_SQRTPI * M_SQRT2);
+    if (activation == ST_ACTIVATION_RELU)
+        return choose((words)(x < 0.0F), splat(0), x);
+    if (activation == ST_ACTIVATION_GELU_TANH) /* (1 + tanh y) / 2 is 1 / (1 + e^-2y) */
+        return x / (1.0F + exponential(-twice_root_of_2_over_pi * (x + 0.044715F * x * x * x)));
+    for (size_t lane = 0; activation == ST_ACTIVATION_GELU && lane < LANES; lane++)
+        x[lane] *= erfcf(x[lane] * (float)-M_SQRT1_2) / 2;
+    return x;
+}
+
+TARGET void activate(st_dtype dtype, uint16_t *out, const float *sums, st_activation activation,
+                     uint32_t width) {
+    for (uint32_t i = 0; i < width; i += LANES)
+        store_halves(dtype, out + i, activated(load(sums + i), activation), width - i);
+}
+
 TARGET void normalize(float *row, const float *gain, float epsilon, uint32_t width) {
     floats squares = splat(0);
     for (uint32_t i = 0; i < width; i += LANES)
@@ -304,6 +321,6 @@ TARGET void take_values(st_cpu_softmax *softmax, const float *values, uint32_t c
 
 #define SIMD_TABLE(name, supported)                                                                \
     {                                                                                              \
-        name, LANES, supported, widen, narrow, add, gate, normalize, multiply, take_keys,          \
-            take_values                                                                            \
+        name, LANES, supported, widen, narrow, add, gate, activate, normalize, multiply,           \
+            take_keys, take_values                                                                 \
     }

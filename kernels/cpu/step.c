@@ -88,11 +88,15 @@ typedef struct {
     st_cpu_sequence sequences[];
 } load_command;
 
+static uint32_t position_of(const st_cpu_step *step, uint32_t row) {
+    const st_cpu_sequence *sequence = &step->sequences[step->rows[row].sequence];
+    return sequence->cached + row - sequence->first_row;
+}
+
 static void compute_rotation(const void *job, uint32_t row, uint32_t thread) {
     (void)thread;
     const st_cpu_step *step = job;
-    const st_cpu_sequence *sequence = &step->sequences[step->rows[row].sequence];
-    float position = (float)(sequence->cached + row - sequence->first_row);
+    float position = (float)position_of(step, row);
     float *rotation = step->rotations + (size_t)row * step->spec.head_dim;
     uint32_t half = step->spec.head_dim / 2;
     for (uint32_t i = 0; i < half; i++) {
@@ -195,6 +199,30 @@ static void run_embed(const void *arguments) {
 void st_cpu_embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler) {
     embed_command embed = {st_cpu_step_of(step), x, st_cpu_matrix_of(table), sampler};
     st_cpu_queue_push(embed.step->device->queue, run_embed, &embed, sizeof embed);
+}
+
+typedef struct {
+    const st_cpu_step *step;
+    uint16_t *x;
+    const st_cpu_matrix *table;
+    uint32_t first;
+} positions_command;
+
+static void add_position(const void *job, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const positions_command *add = job;
+    st_cpu_matrix_add(add->table, add->x + (size_t)row * add->table->depth,
+                      add->first + position_of(add->step, row));
+}
+
+static void run_positions(const void *arguments) {
+    const st_cpu_step *step = ((const positions_command *)arguments)->step;
+    st_cpu_pool_run(step->device->pool, add_position, arguments, step->shape.rows);
+}
+
+void st_cpu_add_positions(st_step *step, void *x, const st_matrix *table, uint32_t first) {
+    positions_command add = {st_cpu_step_of(step), x, st_cpu_matrix_of(table), first};
+    st_cpu_queue_push(add.step->device->queue, run_positions, &add, sizeof add);
 }
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* The CPU's copy of a batch, the scratch memory of its operations, and the two that only move rows.
+/* The CPU's copy of a batch, the scratch memory of its operations, and those that only move rows.
  */
 #pragma once
 
@@ -61,4 +61,5 @@ void st_cpu_step_record(st_step *step, st_forward_fn *forward, void *context);
 void st_cpu_step_run(st_step *step, st_forward_fn *forward, void *context);
 
 void st_cpu_embed(st_step *step, void *x, const st_matrix *table, const st_sampler *sampler);
+void st_cpu_add_positions(st_step *step, void *x, const st_matrix *table, uint32_t first);
 void st_cpu_gather_outputs(st_step *step, void *out, const void *in, uint32_t width);

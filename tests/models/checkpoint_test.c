@@ -85,9 +85,10 @@ static void assert_opens(const char *members, float embedding, float head) {
     cr_assert(checkpoint, "%s", error.message);
     const st_model_weights *all = st_checkpoint_weights(checkpoint);
     const st_layer_weights *l = all->layers;
-    const st_tensor inner[] = {l->attention_norm, l->query.weight, l->key.weight,  l->value.weight,
-                               l->output.weight,  l->mlp_norm,     l->gate.weight, l->up.weight,
-                               l->down.weight,    all->final_norm};
+    const st_tensor inner[] = {l->attention_norm.gain, l->query.weight,  l->key.weight,
+                               l->value.weight,        l->output.weight, l->mlp_norm.gain,
+                               l->gate.weight,         l->up.weight,     l->down.weight,
+                               all->final_norm.gain};
     for (size_t i = 0; i < ST_COUNT(inner); i++)
         cr_assert_eq(st_tensor_value(&inner[i], inner[i].rows * inner[i].columns - 1),
                      (float)i + 1);

@@ -40,6 +40,57 @@ Test(model, a_window_that_is_switched_off_or_never_reached_is_accepted) {
     read_with(",'sliding_window':2048");
 }
 
+Test(model, windows_go_to_the_layers_that_transformers_gives_them) {
+    static const struct {
+        const char *type, *members;
+        uint32_t windows[3];
+    } CASES[] = {
+        {"mistral", "", {4096, 4096, 4096}},
+        {"mistral", ",'sliding_window':null", {0}},
+        {"mistral", ",'sliding_window':9,'use_sliding_window':false", {9, 9, 9}},
+        {"mistral", ",'sliding_window':131072", {0}},
+        {"qwen2", ",'sliding_window':9,'max_window_layers':0", {0}},
+        {"qwen2", ",'sliding_window':9,'use_sliding_window':true", {0}},
+        {"qwen2", ",'sliding_window':9,'use_sliding_window':true,'max_window_layers':1", {0, 9, 9}},
+        {"qwen3",
+         ",'use_sliding_window':true,'layer_types':['sliding_attention','full_attention','sliding_"
+         "attention']",
+         {4096, 0, 4096}},
+    };
+    for (size_t i = 0; i < ST_COUNT(CASES); i++) {
+        char *members =
+            st_format(",'model_type':'%s','num_hidden_layers':3,'num_key_value_heads':null%s",
+                      CASES[i].type, CASES[i].members);
+        st_model model = read_with(members);
+        for (size_t layer = 0; layer < 3; layer++)
+            cr_expect_eq(model.windowed[layer] ? model.window : 0, CASES[i].windows[layer], "%s",
+                         members);
+        free(members);
+    }
+}
+
+static st_sampling_defaults sampling_with(const char *generation) {
+    scratch_write_json("generation_config.json", generation);
+    return read_with("").chat_sampling;
+}
+
+Test(model, chat_is_sampled_as_the_generation_config_says) {
+    st_sampling_defaults none = read_with("").chat_sampling;
+    cr_assert(none.temperature == 1 && none.top_p == 1 && none.repetition_penalty == 1);
+    cr_assert(none.top_k == 0 && none.min_p == 0);
+    st_sampling_defaults all = sampling_with("{'do_sample':true,'temperature':0.6,'top_p':0.95,'"
+                                             "top_k':20,'min_p':0.1,'repetition_penalty':1.05}");
+    cr_assert(all.temperature == 0.6F && all.top_p == 0.95F && all.repetition_penalty == 1.05F);
+    cr_assert(all.top_k == 20 && all.min_p == 0.1F);
+    cr_assert_eq(sampling_with("{'do_sample':false,'temperature':0.6}").temperature, 0);
+    cr_assert_eq(sampling_with("{'top_k':-1,'top_p':null}").top_k, 0);
+    st_model model;
+    st_error error;
+    scratch_write_json("generation_config.json", "{'top_p':2}");
+    cr_assert_not(st_model_read(&model, scratch_folder(), &error));
+    assert_mentions(error, "generation_config.json: top_p is 2, but must be from 0 to 1");
+}
+
 Test(model, the_bare_model_and_the_old_spelling_are_accepted) {
     read_with(",'architectures':['LlamaModel']");
     read_with(",'architectures':['LLaMAForCausalLM']");
@@ -57,7 +108,8 @@ Test(model, end_tokens_are_those_of_both_files) {
 
 Test(model, what_would_run_differently_is_refused_by_name) {
     static const char *const CASES[][2] = {
-        {",'model_type':'mixtral'", "model_type \"mixtral\" is not supported; supported: llama"},
+        {",'model_type':'mixtral'", "model_type \"mixtral\" is not supported; supported: llama, "
+                                    "mistral, qwen2, qwen3, opt, gpt2"},
         {",'model_type':null", "model_type is missing"},
         {",'architectures':['LlamaForSequenceClassification']", "supported: LlamaForCausalLM"},
         {",'quantization_config':{'quant_method':'awq'}", "quantised weights (awq)"},
@@ -72,6 +124,14 @@ Test(model, what_would_run_differently_is_refused_by_name) {
         {",'rope_theta':1e-300", "not finite"},
         {",'partial_rotary_factor':0.5", "partial_rotary_factor is 0.5"},
         {",'sliding_window':16", "sliding_window is 16"},
+        {",'model_type':'gpt2','scale_attn_by_inverse_layer_idx':true", "layer_idx is true"},
+        {",'model_type':'gpt2','scale_attn_weights':false", "scale_attn_weights is false"},
+        {",'model_type':'gpt2','activation_function':'mish'", "\"mish\" is not supported"},
+        {",'model_type':'opt','num_attention_heads':3", "does not divide into 3 heads"},
+        {",'model_type':'opt','word_embed_proj_dim':16", "word_embed_proj_dim is 16"},
+        {",'model_type':'qwen3','layer_types':['linear_attention']", "\"linear_attention\" is not"},
+        {",'model_type':'qwen3','layer_types':[]", "layer_types has 0 entries"},
+        {",'model_type':'mistral','sliding_window':0", "sliding_window is 0"},
         {",'is_causal':false", "is_causal"},
         {",'head_dim':5", "needs an even one"},
         {",'head_dim':512", "head_dim is 512, but must be a whole number from 1 to 256"},
@@ -110,12 +170,16 @@ Test(model, published_configs_are_understood_or_refused_by_name) {
         {"Llama-3-8B", 8030261248, NULL},
         {"Llama-3.1-70B-Instruct", 70553706496, NULL},
         {"Llama-3.2-1B-Instruct", 1235814400, NULL},
-        {"Mistral-7B-v0.1", 0, "\"mistral\" is not supported"},
-        {"Mixtral-8x7B-v0.1", 0, "\"mixtral\" is not supported"},
-        {"OPT-125m", 0, "\"opt\" is not supported"},
-        {"Qwen2.5-7B", 0, "\"qwen2\" is not supported"},
-        {"Qwen3-8B", 0, "\"qwen3\" is not supported"},
-        {"Qwen3-30B-A3B", 0, "\"qwen3_moe\" is not supported"},
+        {"Mistral-7B-v0.1", 7241732096, NULL},
+        {"Mistral-Nemo-Instruct-2407", 12247782400, NULL},
+        {"OPT-125m", 125239296, NULL},
+        {"OPT-1.3b", 1315758080, NULL},
+        {"OPT-13b", 12853473280, NULL},
+        {"Qwen2.5-7B", 7615616512, NULL},
+        {"Qwen3-0.6B", 596049920, NULL},
+        {"Qwen3-8B", 8190735360, NULL},
+        {"Mixtral-8x7B-v0.1", 0, "a mixture of experts: model_type \"mixtral\" is not supported"},
+        {"Qwen3-30B-A3B", 0, "a mixture of experts: model_type \"qwen3_moe\" is not supported"},
     };
     const char *data = getenv("ST_TEST_DATA");
     if (!data || !*data)
