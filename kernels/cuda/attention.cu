@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "kernels/cuda/decode_attention.cuh"
-#include "kernels/cuda/sm90/tune.h"
 
 namespace st {
 
@@ -24,8 +23,8 @@ bool attention_supports(const st_step_spec &spec, st_error *error) {
 }
 
 DecodeGrid decode_grid(const Device *device, const st_step_spec &spec) {
-    uint32_t blocks_each = tuned(device, spec.head_dim) ? tune("RUNS", 2) : 2;
-    return {device->multiprocessors * blocks_each,
+    // With room to spare, blocks would crowd onto the multiprocessors that came free first.
+    return {2U * device->multiprocessors,
             spec.kv_heads * ST_CEIL_DIV(spec.heads / spec.kv_heads, DECODE_HEADS), spec.window};
 }
 

@@ -6,7 +6,8 @@
 
 #define BLAS_FUNCTIONS(F)                                                                          \
     F(Create)                                                                                      \
-    F(Destroy) F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescCreate)          \
+    F(Destroy)                                                                                     \
+    F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescCreate)                     \
         F(MatmulDescDestroy) F(MatmulDescSetAttribute) F(MatrixLayoutCreate)                       \
             F(MatrixLayoutDestroy) F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy)            \
                 F(MatmulPreferenceSetAttribute)
@@ -143,11 +144,11 @@ void blas_multiply(Device *device, Product product, void *out, const void *in,
         *plan = {matrix->features, matrix->inputs, rows, product, nullptr, nullptr, nullptr, {}};
         status = choose(device, plan);
     }
-    float one = 1, kept = product == Product::ADD ? 1 : 0;
+    float kept = product == Product::ADD ? 1 : 0;
     if (!status)
-        status = blas->Matmul(blas->handle, blas->operation, &one, matrix->weights, plan->weights,
-                              in, plan->in, &kept, out, plan->out, out, plan->out, &plan->algorithm,
-                              blas->workspace, WORKSPACE_BYTES, device->stream);
+        status = blas->Matmul(blas->handle, blas->operation, &matrix->unscale, matrix->weights,
+                              plan->weights, in, plan->in, &kept, out, plan->out, out, plan->out,
+                              &plan->algorithm, blas->workspace, WORKSPACE_BYTES, device->stream);
     if (status) {
         st_error error;
         st_error_set(&error, "cuBLASLt failed on %u rows of a %u by %u matrix: %s", rows,

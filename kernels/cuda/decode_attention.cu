@@ -5,8 +5,8 @@ namespace st {
 
 template <int DIM> struct CopyRing {
     using Tile = PaddedTile<DIM>;
-    static constexpr int STAGES = DIM <= 64 ? 4 : 2, TILE_BYTES = CHUNK * Tile::ROW_BYTES;
-    static constexpr int BYTES = STAGES * 2 * TILE_BYTES;
+    static constexpr int WANTED = DIM <= 64 ? 4 : 2, STAGES = copy_stages(ARCHITECTURE, WANTED);
+    static constexpr int TILE_BYTES = CHUNK * Tile::ROW_BYTES, BYTES = STAGES * 2 * TILE_BYTES;
     uint32_t base;
     const st_kv_cache &cache;
 
@@ -48,9 +48,10 @@ __launch_bounds__(DECODE_THREADS) void decode_attention(const __grid_constant__ 
 }
 
 template <int DIM> static void launch_for(Device *device, const Attention &a, DecodeGrid grid) {
+    int stages = copy_stages(device->architecture, CopyRing<DIM>::WANTED);
     launch(device,
            {"decode_attention", grid.runs, DECODE_THREADS,
-            DECODE_WARPS * CopyRing<DIM>::BYTES + decode_scratch_bytes(a)},
+            DECODE_WARPS * stages * 2 * CopyRing<DIM>::TILE_BYTES + decode_scratch_bytes(a)},
            ST_KERNEL_FOR(device, decode_attention, DIM), a);
 }
 

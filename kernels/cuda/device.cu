@@ -165,6 +165,7 @@ static void close(st_device *base) {
     if (device->stream)
         cudaStreamSynchronize(device->stream);
     blas_close(device->blas);
+    cudaFreeHost(device->upload_staging);
     if (device->stream)
         cudaStreamDestroy(device->stream);
     delete device;
@@ -219,20 +220,26 @@ static bool set_up(Device *device, const st_cuda_options &options, st_error *err
         !succeeded(cudaGetDeviceProperties(&card, options.ordinal), "reading the device", error))
         return false;
     snprintf(device->name, sizeof device->name, "%s", card.name);
-    if (card.major < 8)
-        return st_fail(error, "%s has compute capability %d.%d, and 8.0 or later is needed",
+    if (card.major < 7)
+        return st_fail(error, "%s has compute capability %d.%d, and 7.0 or later is needed",
                        card.name, card.major, card.minor);
     cudaFuncAttributes built;
     if (cudaFuncGetAttributes(&built, probe) != cudaSuccess)
         return st_fail(error, "this build has no code for %s; rebuild with CUDA_ARCH=%d%d",
                        card.name, card.major, card.minor);
+    if (built.ptxVersion < 80 && options.dtype == ST_DTYPE_BF16)
+        return st_fail(
+            error,
+            "bf16 needs compute capability 8.0, and the code for %s is for %d.%d; use --dtype fp16",
+            card.name, built.ptxVersion / 10, built.ptxVersion % 10);
+    device->architecture = built.ptxVersion;
     device->ordinal = options.ordinal;
     device->dtype = options.dtype;
     device->multiprocessors = card.multiProcessorCount;
     device->shared_bytes = card.sharedMemPerBlockOptin;
     device->l2_bytes = card.l2CacheSize;
     // Overlapped launches are safe only if the kernels that both tiers share have their waits.
-    device->sm90 = card.major == 9 && built.ptxVersion >= 90 && !options.portable;
+    device->sm90 = card.major == 9 && device->architecture >= 90 && !options.portable;
     device->backend = device->sm90 ? "cuda-sm90" : "cuda";
     if (!succeeded(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking),
                    "creating a stream", error))

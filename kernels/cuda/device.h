@@ -16,11 +16,13 @@ struct Blas;
 struct Device : st_device {
     int ordinal;
     int multiprocessors;
+    int architecture;    /* that the portable kernels were compiled for: 80 is sm_80 */
     size_t shared_bytes; /* the most that one block may have */
     size_t l2_bytes;
-    bool sm90;           /* the tuned tier is in use */
+    bool sm90; /* the tuned tier is in use */
     cudaStream_t stream;
     Blas *blas;
+    char *upload_staging; /* pinned, once weights have needed it */
     bool failed;
     st_error failure;
     std::unordered_map<const void *, size_t> shared_granted; /* to each kernel launched so far */

@@ -14,7 +14,7 @@ struct Epilogue {
     const float *bias; /* or null */
     bool scaled;       /* products are of raw rows, and lack the norm's factor */
     uint32_t inputs;
-    float epsilon;
+    float epsilon, unscale; /* the matrix's; cuBLASLt applies the second itself */
     /* For QKV alone. */
     const Row *rows;
     const float *rotations;

@@ -1,9 +1,11 @@
 #include "kernels/cuda/matrix.h"
 
+#include <math.h>
 #include <vector>
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/upload.h"
 
 namespace st {
 
@@ -28,7 +30,9 @@ static __global__ void convert_rows(uint16_t *to, st_tensor source, const float 
     wait_for_earlier_kernels();
     for (uint32_t column = threadIdx.x; column < source.columns; column += THREADS) {
         size_t index = size_t{blockIdx.x} * source.columns + column;
-        float value = source_value(source, index) * (gain ? gain[column] : 1.0F);
+        // Rounded first, so that the model is the one that every back end holds.
+        float value = unpack<TYPE>(pack<TYPE>(source_value(source, index), 0)).x *
+                      (gain ? gain[column] : 1.0F);
         to[index] = static_cast<uint16_t>(pack<TYPE>(value, 0));
     }
 }
@@ -56,9 +60,8 @@ static bool upload_part(Device *device, uint16_t *to, const st_tensor &part, con
         st_tensor piece = part;
         piece.data = landing;
         piece.rows = ST_MIN(most_rows, part.rows - row);
-        device->kernels->upload(device, landing,
-                                static_cast<const char *>(part.data) + row * row_bytes,
-                                piece.rows * row_bytes);
+        upload_in_parallel(device, landing, static_cast<const char *>(part.data) + row * row_bytes,
+                           piece.rows * row_bytes);
         if (gain || part.dtype != device->dtype)
             convert(device, to + row * part.columns, piece, gain);
     }
@@ -69,17 +72,26 @@ static bool upload_part(Device *device, uint16_t *to, const st_tensor &part, con
 
 /* The vectors end to end, in fp32, padded to be read in fours. */
 static float *upload_vectors(Device *device, const st_tensor *vectors, uint32_t count,
-                             st_error *error) {
+                             st_error *error, float scale = 1) {
     std::vector<float> values;
     for (const st_tensor *vector = vectors; vector < vectors + count; vector++)
         for (size_t i = 0; i < size_t{vector->rows} * vector->columns; i++)
-            values.push_back(st_tensor_value(vector, i));
+            values.push_back(st_tensor_value(vector, i) * scale);
     values.resize(ST_ROUND_UP(values.size(), 4));
     size_t bytes = values.size() * sizeof(float);
     void *memory = device_alloc(device, bytes, error);
     if (memory)
         device->kernels->upload(device, memory, values.data(), bytes);
     return static_cast<float *>(memory);
+}
+
+/* In fp16 a small gain times a small weight would lose its low bits, so the gains are scaled by a
+ * power of two until the largest is from 16 to 32. Weights of up to 2,047 still fit. */
+static float folding_scale(const st_tensor &gain) {
+    float largest = 0;
+    for (size_t i = 0; i < gain.columns; i++)
+        largest = fmaxf(largest, fabsf(st_tensor_value(&gain, i)));
+    return isnormal(largest) ? ldexpf(1, 4 - ST_MAX(ilogbf(largest), -24)) : 1;
 }
 
 static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, st_error *error) {
@@ -89,7 +101,11 @@ static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, 
     if (spec->biases[0].rows &&
         !(matrix->bias = upload_vectors(device, spec->biases, spec->part_count, error)))
         return false;
-    if (matrix->normed && !(matrix->gain = upload_vectors(device, &spec->norm, 1, error)))
+    bool fold = matrix->normed && spec->part_count > 0 && !spec->embedding && !matrix->centered &&
+                !spec->norm_bias.rows;
+    float scale = fold && device->dtype == ST_DTYPE_FP16 ? folding_scale(spec->norm) : 1;
+    matrix->unscale = 1 / scale;
+    if (matrix->normed && !(matrix->gain = upload_vectors(device, &spec->norm, 1, error, scale)))
         return false;
     if (spec->norm_bias.rows &&
         !(matrix->norm_bias = upload_vectors(device, &spec->norm_bias, 1, error)))
@@ -98,9 +114,6 @@ static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, 
     if (spec->query_norm.rows &&
         !(matrix->head_gains = upload_vectors(device, head_gains, 2, error)))
         return false;
-    // fp16 lacks the range for small gains times small weights, or for products of raw rows.
-    bool fold = matrix->normed && device->dtype == ST_DTYPE_BF16 && !spec->embedding &&
-                !matrix->centered && !matrix->norm_bias && spec->part_count > 0;
     uint16_t *to = matrix->weights;
     for (const st_tensor *part = spec->parts; part < spec->parts + spec->part_count; part++) {
         if (!upload_part(device, to, *part, fold ? matrix->gain : nullptr, error))

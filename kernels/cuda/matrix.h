@@ -13,6 +13,7 @@ struct st_matrix {
     float *gain, *norm_bias;
     float *head_gains; /* the query norm's, then the key norm's; or null */
     float epsilon;
+    float unscale; /* multiplies every product: folded weights are scaled to stay in fp16's range */
 };
 
 namespace st {

@@ -31,6 +31,7 @@ static __device__ void fetch(uint32_t stage, const Attention &a, const PrefillTi
 
 template <st_dtype TYPE, int DIM>
 static __global__ __launch_bounds__(THREADS) void prefill_attention(const Attention a) {
+    constexpr int STAGES = copy_stages(ARCHITECTURE, 2);
     extern __shared__ uint4 stages[];
     PrefillTile tile = a.batch.prefill_tiles[blockIdx.x / a.heads];
     uint32_t head = blockIdx.x % a.heads, kv_head = head / a.group;
@@ -39,7 +40,7 @@ static __global__ __launch_bounds__(THREADS) void prefill_attention(const Attent
     int start = max(position + 1 - a.window, 0) / KEYS * KEYS;
     size_t width = a.heads * DIM, corner = tile.first_row * width + head * DIM;
     auto stage = [&](int key) {
-        return shared_address(stages) + key / KEYS % 2 * 2 * TILE_BYTES<DIM>;
+        return shared_address(stages) + key / KEYS % STAGES * 2 * TILE_BYTES<DIM>;
     };
     wait_for_earlier_kernels();
 
@@ -49,13 +50,17 @@ static __global__ __launch_bounds__(THREADS) void prefill_attention(const Attent
     for (int key = start; key < end; key += KEYS) {
         wait_for_copies<0>();
         __syncthreads();
-        if (key + KEYS < end)
+        if (STAGES > 1 && key + KEYS < end)
             fetch<DIM>(stage(key + KEYS), a, tile, kv_head, key + KEYS);
 
         if (warp_row < rows && key < position + warp_row + 16)
             attention.template add<KEYS>(PaddedTile<DIM>{stage(key)},
                                          PaddedTile<DIM>{stage(key) + TILE_BYTES<DIM>},
                                          {position + warp_row - key, 1, a.window}, KEYS, a.scale);
+        if (STAGES == 1 && key + KEYS < end) {
+            __syncthreads();
+            fetch<DIM>(stage(0), a, tile, kv_head, key + KEYS);
+        }
     }
 
 #pragma unroll
@@ -73,10 +78,10 @@ static __global__ __launch_bounds__(THREADS) void prefill_attention(const Attent
 }
 
 template <int DIM> static void launch_for(Device *device, const Attention &a) {
-    launch(
-        device,
-        {"prefill_attention", a.batch.prefill_tile_count * a.heads, THREADS, 4 * TILE_BYTES<DIM>},
-        ST_KERNEL_FOR(device, prefill_attention, DIM), a);
+    launch(device,
+           {"prefill_attention", a.batch.prefill_tile_count * a.heads, THREADS,
+            size_t{2} * copy_stages(device->architecture, 2) * TILE_BYTES<DIM>},
+           ST_KERNEL_FOR(device, prefill_attention, DIM), a);
 }
 
 void attend_prefill(Device *device, const Attention &attention) {

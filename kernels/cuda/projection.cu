@@ -32,7 +32,9 @@ static void run(st_step *step, Epilogue epilogue, const void *input, const st_ma
     Device *device = step->device;
     auto *in = static_cast<const uint16_t *>(input);
     sm90::Gemm *fused = device->sm90 ? sm90::choose_gemm(device, epilogue, rows) : nullptr;
-    bool can_scale = fused || (epilogue.kind != Epilogue::ADD && epilogue.kind != Epilogue::LOGITS);
+    // cuBLASLt stores products in 16 bits, and those of raw rows could overflow fp16.
+    bool can_scale = fused || (device->dtype == ST_DTYPE_BF16 && epilogue.kind != Epilogue::ADD &&
+                               epilogue.kind != Epilogue::LOGITS);
     epilogue.scaled = matrix->normed && !matrix->gain && can_scale;
     if (matrix->normed && !epilogue.scaled) {
         normalize_rows(device, step->normed, in, matrix, rows);
@@ -54,6 +56,7 @@ static Epilogue epilogue_into(Epilogue::Kind kind, void *out, uint32_t width,
     epilogue.inputs = matrix->inputs;
     epilogue.bias = matrix->bias;
     epilogue.epsilon = matrix->epsilon;
+    epilogue.unscale = matrix->unscale;
     return epilogue;
 }
 

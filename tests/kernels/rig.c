@@ -23,11 +23,14 @@ static void open_cpus(rig *r) {
     cr_assert_gt(r->count, 1, "%s", error.message);
 }
 
-static void open_gpu(rig *r, back_end kind) {
+/* False if the card is too old for the type. */
+static bool open_gpu(rig *r, back_end kind) {
     st_error error;
     if (st_cuda_count(&error) == 0)
         cr_skip_test("needs a GPU: %s", error.message);
     st_device *gpu = st_cuda_open((st_cuda_options){r->dtype, 0, kind == CUDA_PORTABLE}, &error);
+    if (!gpu && r->dtype == ST_DTYPE_BF16 && strstr(error.message, "bf16 needs compute capability"))
+        return false;
     cr_assert_not_null(gpu, "%s", error.message);
     if (kind == CUDA_SM90 && strcmp(gpu->backend, "cuda-sm90") != 0) {
         gpu->kernels->close(gpu);
@@ -37,15 +40,16 @@ static void open_gpu(rig *r, back_end kind) {
     cr_assert_not_null(cpu, "%s", error.message);
     r->devices[r->count++] = cpu;
     r->devices[r->count++] = gpu;
+    return true;
 }
 
 void rig_run(back_end kind, void (*cases)(rig *)) {
     for (st_dtype dtype = ST_DTYPE_FP16; dtype <= ST_DTYPE_BF16; dtype++) {
         rig r = {.gpu = kind != CPU, .dtype = dtype, .key = st_random_bits(kind, dtype)};
-        if (r.gpu)
-            open_gpu(&r, kind);
-        else
+        if (!r.gpu)
             open_cpus(&r);
+        else if (!open_gpu(&r, kind))
+            continue;
         cases(&r);
         for (uint32_t d = 0; d < r.count; d++)
             r.devices[d]->kernels->close(r.devices[d]);

@@ -2,7 +2,6 @@
  * stay warp-wide, since wgmma's 64 rows would be mostly padding and memory is the limit. */
 #include "kernels/cuda/decode_attention.cuh"
 #include "kernels/cuda/sm90/async.cuh"
-#include "kernels/cuda/sm90/tune.h"
 
 namespace st::sm90 {
 
@@ -15,7 +14,8 @@ struct SwizzledChunk {
     }
 };
 
-/* 96 KiB are in flight, which leaves room for a projection beside this kernel. */
+/* 96 KiB are in flight, so that two blocks fit on a multiprocessor, or one beside a projection's.
+ */
 template <int DIM> struct DecodeShared {
     static constexpr int STAGE_BYTES = 2 * CHUNK * DIM * 2, STAGES = 24 * 1024 / STAGE_BYTES;
     char stages[DECODE_WARPS][STAGES][STAGE_BYTES];
@@ -75,7 +75,7 @@ template <int DIM> static void launch_for(Device *device, const Attention &a, De
                                     {2, st_kv_tile_elements(&a.cache), 2}});
     launch(device,
            {"sm90 decode_attention", grid.runs, DECODE_THREADS,
-            sizeof(DecodeShared<DIM>) + decode_scratch_bytes(a) + tune("PAD", 0) * 1024},
+            sizeof(DecodeShared<DIM>) + decode_scratch_bytes(a)},
            ST_KERNEL_FOR(device, decode_attention, DIM), cache, a);
 }
 

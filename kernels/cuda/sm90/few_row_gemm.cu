@@ -7,7 +7,7 @@
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sm90/gemm.h"
-#include "kernels/cuda/sm90/tune.h"
+
 #include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace st::sm90 {
@@ -15,24 +15,29 @@ namespace {
 
 constexpr int HALF = 64, FEATURES = 2 * HALF; /* a warpgroup's, and a block's */
 constexpr int CONSUMERS = 2 * WARPGROUP, THREADS = CONSUMERS + WARP;
-constexpr int MAX_STAGES = 12, MAX_SPLITS = 8;
+constexpr int RING_BYTES = 110 << 10, MAX_SPLITS = 8;
+constexpr int LEAD = 4; /* how many steps before its last load a block starts the next kernel */
 constexpr int SQUARES = FEATURES; /* where a row of partial sums has its sum of squares */
 
 template <int ROWS> struct Stage {
     char weights[2][HALF * BOX_ROW_BYTES], in[ROWS * BOX_ROW_BYTES];
 };
 
-struct Pipe {
-    Barrier full[MAX_STAGES], empty[MAX_STAGES];
-};
-
 using PartialRow = float[FEATURES + 4]; /* the padding spreads a column over the banks */
+
+template <int ROWS> struct Shared {
+    static constexpr uint32_t STAGES = RING_BYTES / sizeof(Stage<ROWS>);
+    union {
+        Stage<ROWS> stages[STAGES];
+        PartialRow partials[ROWS];
+    };
+    Barrier full[STAGES], empty[STAGES];
+};
 
 struct Problem {
     CUtensorMap weights, in;
     Epilogue epilogue;
-    uint32_t rows, stages, splits;
-    int lead; /* how many steps before its last load a block starts the next kernel */
+    uint32_t rows, splits;
 };
 
 /* A block's share: its two halves' first features, and its steps of 64 inputs. */
@@ -54,41 +59,41 @@ struct Share {
 };
 
 template <int ROWS>
-__device__ void produce(const Problem &p, const Share &share, Stage<ROWS> *stages, Pipe &pipe) {
+__device__ void produce(const Problem &p, const Share &share, Shared<ROWS> &shared) {
     auto load_weights = [&](uint32_t stage, uint32_t step) {
-        pipe.full[stage].arrive_expecting(sizeof(Stage<ROWS>));
+        shared.full[stage].arrive_expecting(sizeof(Stage<ROWS>));
         for (int half = 0; half < 2; half++)
-            load_box_once(stages[stage].weights[half], pipe.full[stage], p.weights,
+            load_box_once(shared.stages[stage].weights[half], shared.full[stage], p.weights,
                           share.column(step), share.features[half]);
     };
-    uint32_t early = min(p.stages, share.steps);
+    uint32_t early = min(shared.STAGES, share.steps);
     for (uint32_t step = 0; step < early; step++)
         load_weights(step, step);
 
     wait_for_earlier_kernels();
 
     RingPlace at;
-    for (uint32_t step = 0; step < share.steps; step++, at.advance(p.stages)) {
+    for (uint32_t step = 0; step < share.steps; step++, at.advance(shared.STAGES)) {
         if (step >= early) {
-            pipe.empty[at.stage].wait(at.lap - 1);
+            shared.empty[at.stage].wait(at.lap - 1);
             load_weights(at.stage, step);
         }
-        load_box(stages[at.stage].in, pipe.full[at.stage], p.in, share.column(step), 0);
-        if (static_cast<int>(step) == max(static_cast<int>(share.steps) - 1 - p.lead, 0))
+        load_box(shared.stages[at.stage].in, shared.full[at.stage], p.in, share.column(step), 0);
+        if (static_cast<int>(step) == max(static_cast<int>(share.steps) - 1 - LEAD, 0))
             start_next_kernel();
     }
 }
 
 /* Leaves the block's sums, and its part of each row's sum of squares, in place of the stages. */
 template <st_dtype TYPE, int ROWS>
-__device__ void consume(const Problem &p, const Share &share, Stage<ROWS> *stages, Pipe &pipe) {
+__device__ void consume(const Problem &p, const Share &share, Shared<ROWS> &shared) {
     constexpr int PIECES = ROWS * BOX_ROW_BYTES / 16, EACH = ST_CEIL_DIV(PIECES, CONSUMERS);
     int warp = warp_index(), lane = lane_index();
     float sums[ROWS / 2] = {}, squares[EACH] = {};
     RingPlace at;
-    for (uint32_t step = 0; step < share.steps; step++, at.advance(p.stages)) {
-        Stage<ROWS> &stage = stages[at.stage];
-        pipe.full[at.stage].wait(at.lap);
+    for (uint32_t step = 0; step < share.steps; step++, at.advance(shared.STAGES)) {
+        Stage<ROWS> &stage = shared.stages[at.stage];
+        shared.full[at.stage].wait(at.lap);
         begin_products();
         multiply_boxes<TYPE>(sums, Operand(stage.weights[warp / 4]), Operand(stage.in), true);
         commit_products();
@@ -99,12 +104,12 @@ __device__ void consume(const Problem &p, const Share &share, Stage<ROWS> *stage
                     squares[i], reinterpret_cast<uint4 *>(stage.in)[i * CONSUMERS + threadIdx.x]);
         }
         wait_for_products<0>();
-        pipe.empty[at.stage].arrive_warp();
+        shared.empty[at.stage].arrive_warp();
     }
     pin(sums);
     sync_threads(1, CONSUMERS);
 
-    auto *partials = reinterpret_cast<PartialRow *>(stages);
+    PartialRow *partials = shared.partials;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i++)
         partials[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + i / 2 % 2 * 8 + lane / 4] = sums[i];
@@ -134,8 +139,9 @@ __device__ void finish(const Problem &p, const Share &share, const PartialRow *p
             high = high + load4(part + column + apart);
             squares += part[SQUARES];
         }
-        float factor =
-            epilogue.scaled ? norm_factor(squares, epilogue.inputs, epilogue.epsilon) : 1;
+        float factor = epilogue.scaled ? norm_factor(squares, epilogue.inputs, epilogue.epsilon) *
+                                             epilogue.unscale
+                                       : 1;
         uint32_t feature = share.features[0] + column;
         low = with_bias(epilogue, low * factor, feature);
         high = with_bias(epilogue, high * factor,
@@ -164,30 +170,29 @@ __device__ void finish(const Problem &p, const Share &share, const PartialRow *p
 template <st_dtype TYPE, int ROWS>
 __global__ __launch_bounds__(THREADS, 2) void few_row_kernel(const __grid_constant__ Problem p) {
     extern __shared__ __align__(1024) char memory[];
-    auto *stages = reinterpret_cast<Stage<ROWS> *>(memory);
-    auto &pipe = *reinterpret_cast<Pipe *>(stages + p.stages);
+    auto &shared = *reinterpret_cast<Shared<ROWS> *>(memory);
     Share share(p);
     if (threadIdx.x == CONSUMERS) {
         prefetch_map(p.weights);
         prefetch_map(p.in);
-        for (uint32_t stage = 0; stage < p.stages; stage++) {
-            pipe.full[stage].init(1);
-            pipe.empty[stage].init(CONSUMERS / WARP);
+        for (uint32_t stage = 0; stage < shared.STAGES; stage++) {
+            shared.full[stage].init(1);
+            shared.empty[stage].init(CONSUMERS / WARP);
         }
         publish_barriers();
     }
     __syncthreads();
     if (warp_index() < CONSUMERS / WARP) {
         wait_for_earlier_kernels();
-        consume<TYPE>(p, share, stages, pipe);
+        consume<TYPE>(p, share, shared);
     } else {
         if (lane_index() == 0)
-            produce(p, share, stages, pipe);
+            produce(p, share, shared);
         __syncwarp();
         wait_for_earlier_kernels();
     }
     p.splits > 1 ? sync_cluster() : __syncthreads();
-    finish<TYPE>(p, share, reinterpret_cast<PartialRow *>(memory));
+    finish<TYPE>(p, share, shared.partials);
     if (p.splits > 1)
         meet_cluster(); // The others may still be reading this block's sums.
 }
@@ -198,33 +203,18 @@ void launch_for(Device *device, const Epilogue &epilogue, const uint16_t *in,
     uint32_t inputs = epilogue.inputs, steps = ST_CEIL_DIV(inputs, BOX_COLUMNS);
     uint32_t tiles = epilogue.kind == Epilogue::GATED ? ST_CEIL_DIV(epilogue.width, HALF)
                                                       : ST_CEIL_DIV(epilogue.features, FEATURES);
-    uint32_t splits = ST_MIN(tune("CTAS", device->multiprocessors * 3 / 2) / tiles, steps / 4);
+    // More blocks draw memory more evenly, but leave the next kernel fewer places to start in.
+    uint32_t splits = ST_MIN(device->multiprocessors * 3 / 2 / tiles, steps / 4);
     splits = ST_MIN(ST_MAX(splits, 1), MAX_SPLITS);
-    uint32_t stages = 110 * 1024 / sizeof(Stage<ROWS>);
-    ST_ASSERT(stages * sizeof(Stage<ROWS>) >= ROWS * sizeof(PartialRow));
     Problem problem = {tensor_map(device, weights, inputs, {{epilogue.features, inputs, HALF}}),
-                       tensor_map(device, in, inputs, {{rows, inputs, ROWS}}),
-                       epilogue,
-                       rows,
-                       stages,
-                       splits,
-                       tune("LEAD", 4)};
+                       tensor_map(device, in, inputs, {{rows, inputs, ROWS}}), epilogue, rows,
+                       splits};
     launch(device,
-           {"sm90 few_row_gemm", dim3(splits, tiles), THREADS,
-            stages * sizeof(Stage<ROWS>) + sizeof(Pipe), splits},
+           {"sm90 few_row_gemm", dim3(splits, tiles), THREADS, sizeof(Shared<ROWS>), splits},
            ST_KERNEL_FOR(device, few_row_kernel, ROWS), problem);
 }
 
 } // namespace
-
-bool few_row_gemm_suits(const Epilogue &epilogue, uint32_t rows) {
-    return rows <= (uint32_t)tune(epilogue.kind == Epilogue::QKV         ? "FQ"
-                                  : epilogue.kind == Epilogue::GATED     ? "FG"
-                                  : epilogue.kind != Epilogue::ADD       ? "FL"
-                                  : epilogue.inputs == epilogue.features ? "FO"
-                                                                         : "FD",
-                                  128);
-}
 
 void few_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                   const uint16_t *weights, uint32_t rows) {

@@ -11,8 +11,9 @@ using Gemm = void(st_step *step, const Epilogue &epilogue, const uint16_t *in,
 
 Gemm few_row_gemm, many_row_gemm;
 
-/* Whether each can run this shape, and is then faster than cuBLASLt and an epilogue kernel. */
-bool few_row_gemm_suits(const Epilogue &epilogue, uint32_t rows);
+constexpr uint32_t FEW_ROWS = 128;
+
+/* Whether it can run this shape, and is then faster than cuBLASLt and an epilogue kernel. */
 bool many_row_gemm_suits(const Device *device, const Epilogue &epilogue, uint32_t rows);
 
 /* Null leaves the product to cuBLASLt. */
@@ -20,7 +21,7 @@ inline Gemm *choose_gemm(const Device *device, const Epilogue &epilogue, uint32_
     uint32_t dim = epilogue.cache.head_dim;
     if (epilogue.kind == Epilogue::QKV && dim != 64 && dim != 128)
         return nullptr; // A tile must hold whole heads.
-    if (few_row_gemm_suits(epilogue, rows))
+    if (rows <= FEW_ROWS)
         return few_row_gemm;
     return many_row_gemm_suits(device, epilogue, rows) ? many_row_gemm : nullptr;
 }

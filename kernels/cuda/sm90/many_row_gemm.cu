@@ -7,7 +7,7 @@
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sm90/gemm.h"
-#include "kernels/cuda/sm90/tune.h"
+
 #include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace st::sm90 {
@@ -182,7 +182,7 @@ __device__ void consume(const Problem &p, Shared<HALF> &shared, int warp) {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             uint32_t row = min(first_row + i * 8, p.rows - 1);
-            factors[i] = p.epilogue.scaled ? p.norm_factors[row] : 1.0F;
+            factors[i] = p.epilogue.scaled ? p.norm_factors[row] * p.epilogue.unscale : 1.0F;
             if constexpr (KIND == Epilogue::QKV)
                 places[i] = p.epilogue.rows[row];
         }
@@ -268,8 +268,7 @@ int best_half(const Device *device, const Epilogue &epilogue, uint32_t rows) {
     int best = 128;
     for (int half : {112, 96})
         if (epilogue.kind == Epilogue::GATED &&
-            fill(device, epilogue, rows, half) >
-                tune("GAIN", 104) / 100.0 * fill(device, epilogue, rows, best))
+            fill(device, epilogue, rows, half) > 1.04 * fill(device, epilogue, rows, best))
             best = half;
     return best;
 }
@@ -277,10 +276,8 @@ int best_half(const Device *device, const Epilogue &epilogue, uint32_t rows) {
 } // namespace
 
 bool many_row_gemm_suits(const Device *device, const Epilogue &epilogue, uint32_t rows) {
-    return (tune("MANY", 5) >> epilogue.kind & 1) &&
-           (epilogue.kind == Epilogue::QKV || epilogue.kind == Epilogue::GATED) &&
-           fill(device, epilogue, rows, best_half(device, epilogue, rows)) >=
-               tune("FILL", 80) / 100.0;
+    return (epilogue.kind == Epilogue::QKV || epilogue.kind == Epilogue::GATED) &&
+           fill(device, epilogue, rows, best_half(device, epilogue, rows)) >= 0.8;
 }
 
 void many_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
