@@ -18,8 +18,8 @@ major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
 [ "${major:-0}" -ge 12 ] || give_up "$nvcc is from CUDA ${major:-?}, which is too old. $toolkit"
 
 for arch in $archs; do
-    [ "${arch%[af]}" -ge 80 ] ||
-        give_up "sm_$arch is older than sm_80, the oldest supported. Name other cards in CUDA_ARCH"
+    [ "${arch%[af]}" -ge 70 ] ||
+        give_up "sm_$arch is older than sm_70, the oldest supported. Name other cards in CUDA_ARCH"
     "$nvcc" --list-gpu-code | grep -qx "sm_${arch%[af]}" ||
         give_up "$nvcc cannot compile for sm_$arch. Install a newer CUDA Toolkit, set CUDA_ARCH"
 done

@@ -4,13 +4,13 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
+// clang-format off
 #define BLAS_FUNCTIONS(F)                                                                          \
-    F(Create)                                                                                      \
-    F(Destroy)                                                                                     \
-    F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescCreate)                     \
-        F(MatmulDescDestroy) F(MatmulDescSetAttribute) F(MatrixLayoutCreate)                       \
-            F(MatrixLayoutDestroy) F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy)            \
-                F(MatmulPreferenceSetAttribute)
+    F(Create) F(Destroy) F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic)                    \
+    F(MatmulDescCreate) F(MatmulDescDestroy) F(MatmulDescSetAttribute)                             \
+    F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy) F(MatmulPreferenceSetAttribute)           \
+    F(MatrixLayoutCreate) F(MatrixLayoutDestroy)
+// clang-format on
 
 namespace st {
 
