@@ -17,6 +17,9 @@ static layer_shape shape_of(const geometry *model, layer_kind kind) {
         [GATE_UP] = {model->hidden, {model->intermediate, model->intermediate}},
         [DOWN] = {model->intermediate, {model->hidden}},
         [HEAD] = {model->hidden, {model->vocabulary}},
+        [UP] = {model->hidden, {model->intermediate}},
+        [NORM] = {model->hidden, {0}},
+        [POSITIONS] = {model->hidden, {POSITION_ROWS}},
     };
     return shapes[kind];
 }
@@ -35,19 +38,31 @@ static st_tensor make_tensor(rig *r, const geometry *model, uint32_t rows, uint3
     return rig_tensor(r, types[model->source], rows, columns, mean, spread);
 }
 
+static void make_norms(rig *r, const geometry *model, layer_kind kind, st_matrix_spec *spec) {
+    spec->norm = make_tensor(r, model, 1, model->hidden, 1, 0.5F);
+    spec->norm_centered = model->layer_norms;
+    if (model->layer_norms && model->biased)
+        spec->norm_bias = make_tensor(r, model, 1, model->hidden, 0, 0.5F);
+    if (model->head_norms && kind == QKV) {
+        spec->query_norm = make_tensor(r, model, 1, model->head_dim, 0.7F, 0.3F);
+        spec->key_norm = make_tensor(r, model, 1, model->head_dim, 0.7F, 0.3F);
+    }
+}
+
 weights weights_create(rig *r, const geometry *model, layer_kind kind) {
     layer_shape shape = shape_of(model, kind);
     weights matrix = {.inputs = shape.inputs};
-    st_matrix_spec spec = {.norm_epsilon = 1e-5F, .embedding = kind == HEAD && model->tied};
+    st_matrix_spec spec = {.norm_epsilon = 1e-5F,
+                           .embedding = kind == POSITIONS || (kind == HEAD && model->tied)};
     for (uint32_t i = 0; i < 3 && shape.parts[i] > 0; i++, spec.part_count++) {
         float spread = sqrtf(3 / (float)shape.inputs);
         spec.parts[i] = make_tensor(r, model, shape.parts[i], shape.inputs, 0, spread);
-        if (model->biased)
+        if (model->biased && kind != POSITIONS)
             spec.biases[i] = make_tensor(r, model, 1, shape.parts[i], 0, 0.5F);
         matrix.outputs += shape.parts[i];
     }
-    if (kind != ATTENTION_OUT && kind != DOWN)
-        spec.norm = make_tensor(r, model, 1, shape.inputs, 1, 0.5F);
+    if (is_normed(kind))
+        make_norms(r, model, kind, &spec);
     for (uint32_t d = 0; d < r->count; d++) {
         st_error error;
         matrix.on[d] = r->devices[d]->kernels->matrix_create(r->devices[d], &spec, &error);
@@ -58,6 +73,9 @@ weights weights_create(rig *r, const geometry *model, layer_kind kind) {
         tensor_free(&spec.biases[i]);
     }
     tensor_free(&spec.norm);
+    tensor_free(&spec.norm_bias);
+    tensor_free(&spec.query_norm);
+    tensor_free(&spec.key_norm);
     return matrix;
 }
 
@@ -129,7 +147,8 @@ steps steps_create(const rig *r, const geometry *model, const batch *work) {
                            .head_dim = model->head_dim,
                            .block_tokens = model->block_tokens,
                            .rope_frequencies = frequencies,
-                           .rope_magnitude = model->biased ? 1.125F : 1}};
+                           .rope_magnitude = model->biased ? 1.125F : 1,
+                           .window = model->window}};
     for (uint32_t d = 0; d < r->count; d++) {
         st_error error;
         step.on[d] = r->devices[d]->kernels->step_create(r->devices[d], &step.spec, &error);

@@ -8,9 +8,29 @@ typedef struct {
     uint32_t hidden, intermediate, vocabulary, heads, kv_heads, head_dim, block_tokens;
     enum { NATIVE, OTHER_16_BITS, FP32, DUMMY } source;
     bool biased, tied;
+    bool layer_norms; /* which have biases if the layers have */
+    bool head_norms;
+    st_activation activation; /* of UP */
+    uint32_t window;
 } geometry;
 
-typedef enum { QKV, ATTENTION_OUT, GATE_UP, DOWN, HEAD } layer_kind;
+typedef enum {
+    QKV,
+    ATTENTION_OUT,
+    GATE_UP,
+    DOWN,
+    HEAD,
+    UP,
+    NORM,
+    POSITIONS,
+    LAYER_KINDS
+} layer_kind;
+
+enum { POSITION_ROWS = 700, FIRST_POSITION = 2 };
+
+static inline bool is_normed(layer_kind kind) {
+    return kind != ATTENTION_OUT && kind != DOWN && kind != POSITIONS;
+}
 
 /* Scaled so that inputs of RMS 1 give products of RMS 1. */
 typedef struct {

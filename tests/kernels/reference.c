@@ -8,8 +8,9 @@
 
 typedef struct {
     size_t outputs, inputs;
-    double *weights, *biases, *gain;
+    double *weights, *biases, *gain, *norm_bias, *query_gain, *key_gain;
     double epsilon;
+    bool centered;
 } matrix;
 
 /* It reads the caller's sequences in place. */
@@ -43,10 +44,17 @@ static bool finish(st_device *device, st_error *error) {
     return true;
 }
 
+static double *copy_vector(const st_tensor *vector) {
+    double *values = vector->rows > 0 ? st_alloc(vector->columns, sizeof *values) : NULL;
+    for (size_t i = 0; values && i < vector->columns; i++)
+        values[i] = st_tensor_value(vector, i);
+    return values;
+}
+
 static st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, st_error *error) {
     (void)error;
     matrix *m = st_alloc(1, sizeof *m);
-    m->inputs = spec->parts[0].columns;
+    m->inputs = spec->part_count > 0 ? spec->parts[0].columns : spec->norm.columns;
     for (uint32_t p = 0; p < spec->part_count; p++)
         m->outputs += spec->parts[p].rows;
     double *weight = m->weights = st_alloc(m->outputs * m->inputs, sizeof(double));
@@ -60,11 +68,11 @@ static st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, s
         for (size_t i = 0; spec->biases[p].rows > 0 && i < spec->parts[p].rows; i++)
             *bias++ = st_tensor_value(&spec->biases[p], i);
     }
-    if (spec->norm.rows > 0) {
-        m->gain = st_alloc(m->inputs, sizeof(double));
-        for (size_t i = 0; i < m->inputs; i++)
-            m->gain[i] = st_tensor_value(&spec->norm, i);
-    }
+    m->gain = copy_vector(&spec->norm);
+    m->norm_bias = copy_vector(&spec->norm_bias);
+    m->query_gain = copy_vector(&spec->query_norm);
+    m->key_gain = copy_vector(&spec->key_norm);
+    m->centered = spec->norm_centered;
     m->epsilon = spec->norm_epsilon;
     return (st_matrix *)m;
 }
@@ -75,6 +83,9 @@ static void matrix_free(st_device *device, st_matrix *handle) {
     free(m->weights);
     free(m->biases);
     free(m->gain);
+    free(m->norm_bias);
+    free(m->query_gain);
+    free(m->key_gain);
     free(m);
 }
 
@@ -127,13 +138,31 @@ UNCHECKED void add_scaled(double *sums, double scale, const double *values, size
         sums[i] += scale * values[i];
 }
 
+static void rms_norm(double *x, const double *gain, double epsilon, size_t count) {
+    double rms = sqrt(dot(x, x, count) / (double)count + epsilon);
+    for (size_t i = 0; i < count; i++)
+        x[i] *= gain[i] / rms;
+}
+
+/* norm(in[row]), to be freed. */
+static double *load_normed(const step *s, const matrix *m, const void *in, size_t row) {
+    double *x = st_alloc(m->inputs, sizeof *x), sum = 0;
+    load(s, x, in, row * m->inputs, m->inputs);
+    if (!m->gain)
+        return x;
+    for (size_t i = 0; m->centered && i < m->inputs; i++)
+        sum += x[i];
+    for (size_t i = 0; i < m->inputs; i++)
+        x[i] -= sum / (double)m->inputs;
+    rms_norm(x, m->gain, m->epsilon, m->inputs);
+    if (m->norm_bias)
+        add_scaled(x, 1, m->norm_bias, m->inputs);
+    return x;
+}
+
 /* norm(in[row]) · Wᵀ + bias, to be freed. */
 static double *project(const step *s, const matrix *m, const void *in, size_t row) {
-    double *x = st_alloc(m->inputs, sizeof *x), *out = st_alloc(m->outputs, sizeof *out);
-    load(s, x, in, row * m->inputs, m->inputs);
-    double rms = sqrt(dot(x, x, m->inputs) / (double)m->inputs + m->epsilon);
-    for (size_t i = 0; m->gain && i < m->inputs; i++)
-        x[i] *= m->gain[i] / rms;
+    double *x = load_normed(s, m, in, row), *out = st_alloc(m->outputs, sizeof *out);
     for (size_t i = 0; i < m->outputs; i++)
         out[i] = dot(x, m->weights + i * m->inputs, m->inputs) + m->biases[i];
     free(x);
@@ -148,6 +177,17 @@ static void embed(st_step *handle, void *x, const st_matrix *table, const st_sam
     for (const st_batch_sequence *q = s->sequences; q < s->end; q++)
         for (uint32_t i = 0; i < q->rows; i++)
             store(s, x, row++ * m->inputs, m->weights + q->tokens[i] * m->inputs, m->inputs);
+}
+
+static void add_positions(st_step *handle, void *x, const st_matrix *table, uint32_t first) {
+    const step *s = (step *)handle;
+    const matrix *m = (const matrix *)table;
+    size_t at = 0;
+    for (const st_batch_sequence *q = s->sequences; q < s->end; q++) {
+        const double *rows = m->weights + (first + q->cached) * m->inputs;
+        for (size_t i = 0; i < q->rows * m->inputs; i++, at++)
+            st_dtype_store(s->dtype, x, at, (float)(st_dtype_load(s->dtype, x, at) + rows[i]));
+    }
 }
 
 static size_t key_index(const st_kv_cache *cache, const st_batch_sequence *q, size_t layer,
@@ -174,10 +214,14 @@ static void rotate(const st_step_spec *spec, double *heads, uint32_t position) {
 static void project_qkv(st_step *handle, void *queries, const st_kv_cache *cache, uint32_t layer,
                         const void *x, const st_matrix *qkv) {
     const step *s = (step *)handle;
+    const matrix *m = (const matrix *)qkv;
     size_t row = 0, dim = s->spec.head_dim, heads = s->spec.heads, kv_heads = s->spec.kv_heads;
     for (const st_batch_sequence *q = s->sequences; q < s->end; q++) {
         for (uint32_t position = q->cached; position < q->cached + q->rows; position++, row++) {
-            double *out = project(s, (const matrix *)qkv, x, row);
+            double *out = project(s, m, x, row);
+            for (size_t head = 0; m->query_gain && head < heads + kv_heads; head++)
+                rms_norm(out + head * dim, head < heads ? m->query_gain : m->key_gain, m->epsilon,
+                         dim);
             rotate(&s->spec, out, position);
             store(s, queries, row * heads * dim, out, heads * dim);
             for (size_t head = 0; head < kv_heads; head++) {
@@ -220,9 +264,8 @@ static double *load_pairs(const step *s, const st_kv_cache *cache, const st_batc
     return pairs;
 }
 
-static void attend(st_step *handle, void *out, const void *queries, const st_kv_cache *cache,
-                   uint32_t layer) {
-    const step *s = (step *)handle;
+static void attend_within(const step *s, void *out, const void *queries, const st_kv_cache *cache,
+                          uint32_t layer, size_t window) {
     size_t row = 0, dim = s->spec.head_dim, heads = s->spec.heads, group = heads / s->spec.kv_heads;
     double *query = st_alloc(dim, sizeof *query);
     for (const st_batch_sequence *q = s->sequences; q < s->end; row += q->rows, q++) {
@@ -231,13 +274,24 @@ static void attend(st_step *handle, void *out, const void *queries, const st_kv_
             for (size_t i = 0; i < q->rows * group; i++) {
                 size_t at = ((row + i / group) * heads + kv_head * group + i % group) * dim;
                 load(s, query, queries, at, dim);
-                attend_one(query, pairs, q->cached + i / group + 1, dim);
+                size_t length = q->cached + i / group + 1, seen = ST_MIN(length, window);
+                attend_one(query, pairs + 2 * (length - seen) * dim, seen, dim);
                 store(s, out, at, query, dim);
             }
             free(pairs);
         }
     }
     free(query);
+}
+
+static void attend(st_step *handle, void *out, const void *queries, const st_kv_cache *cache,
+                   uint32_t layer) {
+    attend_within((step *)handle, out, queries, cache, layer, SIZE_MAX);
+}
+
+static void attend_window(st_step *handle, void *out, const void *queries, const st_kv_cache *cache,
+                          uint32_t layer) {
+    attend_within((step *)handle, out, queries, cache, layer, ((step *)handle)->spec.window);
 }
 
 static void gather_outputs(st_step *handle, void *out, const void *in, uint32_t width) {
@@ -251,6 +305,40 @@ static void gather_outputs(st_step *handle, void *out, const void *in, uint32_t 
             memcpy(to, from, width * sizeof *to);
             to += width;
         }
+    }
+}
+
+static void normalize(st_step *handle, void *x, const st_matrix *norm, uint32_t rows) {
+    const matrix *m = (const matrix *)norm;
+    for (size_t row = 0; row < rows; row++) {
+        double *normed = load_normed((step *)handle, m, x, row);
+        store((step *)handle, x, row * m->inputs, normed, m->inputs);
+        free(normed);
+    }
+}
+
+static double activate(double x, st_activation activation) {
+    switch (activation) {
+    case ST_ACTIVATION_RELU:
+        return fmax(x, 0);
+    case ST_ACTIVATION_GELU:
+        return x * (1 + erf(x / sqrt(2))) / 2;
+    case ST_ACTIVATION_GELU_TANH:
+        return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    default:
+        return x;
+    }
+}
+
+static void project_activated(st_step *handle, void *out, const void *x, const st_matrix *weights,
+                              st_activation activation, uint32_t rows) {
+    const matrix *m = (const matrix *)weights;
+    for (size_t row = 0; row < rows; row++) {
+        double *sums = project((step *)handle, m, x, row);
+        for (size_t i = 0; i < m->outputs; i++)
+            sums[i] = activate(sums[i], activation);
+        store((step *)handle, out, row * m->outputs, sums, m->outputs);
+        free(sums);
     }
 }
 
@@ -306,9 +394,13 @@ st_device *reference_open(st_dtype dtype) {
         .step_free = step_free,
         .step_load = step_load,
         .embed = embed,
+        .add_positions = add_positions,
         .project_qkv = project_qkv,
         .attend = attend,
+        .attend_window = attend_window,
         .gather_outputs = gather_outputs,
+        .normalize = normalize,
+        .project = project_activated,
         .project_add = project_add,
         .project_gated = project_gated,
         .project_logits = project_logits,

@@ -7,7 +7,7 @@
 static const tolerance ALLOWED = {2, 6, .by_row = true};
 
 #define HEADS(heads, kv_heads, head_dim, block_tokens)                                             \
-    { 64, 64, 64, heads, kv_heads, head_dim, block_tokens, NATIVE, false, false }
+    { 64, 64, 64, heads, kv_heads, head_dim, block_tokens, NATIVE, .window = 0 }
 
 static const geometry MODELS[] = {
     HEADS(2, 2, 64, 16),  HEADS(9, 3, 64, 64),    HEADS(7, 1, 64, 128), HEADS(16, 1, 64, 32),
@@ -22,6 +22,8 @@ typedef struct {
     const char *name;
     sequence_group groups[20];
 } attention_case;
+
+static const char RECORDED[] = "recorded decodes"; /* a case of this name is replayed */
 
 /* One row with this many keys, and a whole prompt of this length: each with its neighbours. */
 #define DECODES_AROUND(keys)                                                                       \
@@ -74,13 +76,55 @@ typedef struct {
     steps step;
     mirror queries, out;
     kv_pool pool;
+    bool recorded;
+    const rig *r;
+    uint32_t d; /* the device that `forward` runs on */
 } attention;
 
-static void attend(const rig *r, uint32_t d, void *context) {
+static void forward(void *context, st_step_shape shape) {
+    (void)shape;
     const attention *a = context;
-    st_kv_cache cache = pool_on(&a->pool, d);
-    r->devices[d]->kernels->attend(a->step.on[d], a->out.at[d], a->queries.at[d], &cache,
-                                   POOL_LAYER);
+    const st_kernels *kernels = a->r->devices[a->d]->kernels;
+    st_kv_cache cache = pool_on(&a->pool, a->d);
+    (a->step.spec.window ? kernels->attend_window : kernels->attend)(
+        a->step.on[a->d], a->out.at[a->d], a->queries.at[a->d], &cache, POOL_LAYER);
+}
+
+static void attend(const rig *r, uint32_t d, void *context) {
+    attention *a = context;
+    a->d = d;
+    if (a->recorded && d != ORACLE)
+        r->devices[d]->kernels->step_run(a->step.on[d], forward, a);
+    else
+        forward(a, a->step.padded);
+}
+
+/* Leaves out the batch's last row, so that a recording has a row of padding. */
+static void record(attention *a, const batch *work) {
+    for (a->d = 1; a->d < a->r->count; a->d++)
+        a->r->devices[a->d]->kernels->step_record(a->step.on[a->d], forward, a);
+    steps_load(a->r, &a->step, work->sequences, work->count - 1);
+    size_t width = a->queries.width;
+    a->out.written -= width;
+    a->out.padded = a->step.padded.rows * width;
+}
+
+/* Keys and values that no row may see are finite, but large enough to show at any weight. */
+static void spoil_before_window(rig *r, kv_pool *pool, const st_batch_sequence *sequence,
+                                uint32_t window) {
+    const st_kv_cache *layout = &pool->layout;
+    uint32_t size = layout->block_tokens, dim = layout->head_dim;
+    for (uint32_t position = sequence->cached + 1 - window, left = 130; position > 0 && left > 0;
+         left--) {
+        position--;
+        for (uint32_t head = 0; head < layout->kv_heads; head++) {
+            size_t key =
+                st_kv_key_offset(layout, sequence->blocks[position / size], POOL_LAYER, head) +
+                (size_t)(position % size) * dim;
+            mirror_randomize(r, &pool->memory, key, dim, 1000);
+            mirror_randomize(r, &pool->memory, key + st_kv_tile_elements(layout), dim, 1000);
+        }
+    }
 }
 
 static void fill_cache(rig *r, kv_pool *pool, const st_batch_sequence *sequence) {
@@ -97,8 +141,9 @@ static void fill_cache(rig *r, kv_pool *pool, const st_batch_sequence *sequence)
     }
 }
 
-static void check_batch(rig *r, const geometry *model, const batch *work, uint32_t first_block) {
-    attention a = {.step = steps_create(r, model, work)};
+static void check_batch(rig *r, const geometry *model, const batch *work, uint32_t first_block,
+                        bool recorded) {
+    attention a = {.step = steps_create(r, model, work), .recorded = recorded, .r = r};
     size_t width = (size_t)model->heads * model->head_dim;
     a.queries = rows_create(r, "queries", r->dtype, &a.step, width, work->rows, work->rows);
     a.out = rows_create(r, "out[row * heads + head]", r->dtype, &a.step, width, work->rows,
@@ -108,8 +153,13 @@ static void check_batch(rig *r, const geometry *model, const batch *work, uint32
     for (size_t at = 0; at < a.queries.written; at += model->head_dim)
         mirror_randomize(r, &a.queries, at, model->head_dim, rig_below(r, 8) ? 4 : 40);
     a.pool = pool_create(r, model, work, first_block);
-    for (uint32_t i = 0; i < work->count; i++)
+    for (uint32_t i = 0; i < work->count; i++) {
         fill_cache(r, &a.pool, &work->sequences[i]);
+        if (model->window > 0 && work->sequences[i].cached >= model->window)
+            spoil_before_window(r, &a.pool, &work->sequences[i], model->window);
+    }
+    if (recorded)
+        record(&a, work);
     rig_check(r, attend, &a, (mirror *[]){&a.queries, &a.pool.memory, NULL},
               (mirror *[]){&a.out, NULL}, ALLOWED);
     mirror_free(r, &a.queries);
@@ -120,13 +170,13 @@ static void check_batch(rig *r, const geometry *model, const batch *work, uint32
 
 static void check_case(rig *r, const geometry *model, const attention_case *shape,
                        uint32_t first_block) {
-    rig_label(r, "%s, heads %u/%u of %u, blocks of %u", shape->name, model->heads, model->kv_heads,
-              model->head_dim, model->block_tokens);
+    rig_label(r, "%s, heads %u/%u of %u, blocks of %u, window %u", shape->name, model->heads,
+              model->kv_heads, model->head_dim, model->block_tokens, model->window);
     batch work = batch_create(r, model, shape->groups, first_block);
     /* Making and copying the pool costs the reference about 8 multiplications an element. */
     uint64_t pool = 2ULL * work.blocks * model->block_tokens * model->kv_heads;
     if (rig_affords(r, (2 * work.scores * model->heads + 8 * pool) * model->head_dim))
-        check_batch(r, model, &work, first_block);
+        check_batch(r, model, &work, first_block, shape->name == RECORDED);
     batch_free(&work);
 }
 
@@ -148,6 +198,40 @@ static void attend_mixed(rig *r) {
     CHECK_ALL(r, MODELS, MIXED);
 }
 EVERY_BACK_END(attend_mixed)
+
+/* Lengths at which the window's start is either side of the sequence's, of a block's and of a
+ * tile's. */
+static void check_window(rig *r, geometry model, uint32_t w) {
+    const attention_case cases[] = {
+        {"decodes as the window starts to move",
+         {{1, w - ST_MIN(w, 2), 1, 0}, {1, w - 1, 1, 0}, {1, w, 1, 0}}},
+        {"decodes past the window",
+         {DECODES_AROUND(w + 16), DECODES_AROUND(w + 64), DECODES_AROUND(w + 128)}},
+        {"one decode far past the window", {{1, w + 2000, 1, 100}}},
+        {RECORDED, {{4, 0, 1, w + 200}, {2, w + 300, 1, 300}}},
+        {"a prompt past the window", {{1, 0, w + 140, 0}}},
+        {"a long prompt", {{1, 0, w + 600, 0}}},
+        {"chunks past the window", {{1, w - 1, 3, 0}, {1, w + 63, 66, 0}, {1, w + 250, 9, 100}}},
+        {"decodes and long chunks", {{9, 0, 1, w + 300}, {1, w / 2, 257, 0}, {1, w + 127, 129, 0}}},
+    };
+    model.window = w;
+    for (size_t i = 0; i < ST_COUNT(cases); i++)
+        check_case(r, &model, &cases[i], 0);
+}
+
+/* A GPU takes every other model, and the reference one that is cheap enough for most cases. */
+static void attend_window(rig *r) {
+    static const uint32_t WINDOWS[] = {1, 5, 63, 64, 65, 127, 128, 129, 200, 1000};
+    static const size_t CHEAP[] = {4, 0, 5, 6};
+    for (size_t i = 0; i < ST_COUNT(WINDOWS); i++) {
+        size_t turn = i + r->dtype;
+        for (size_t model = turn % 2; r->gpu && model < ST_COUNT(MODELS); model += 2)
+            check_window(r, MODELS[model], WINDOWS[i]);
+        if (!r->gpu)
+            check_window(r, MODELS[CHEAP[turn % ST_COUNT(CHEAP)]], WINDOWS[i]);
+    }
+}
+EVERY_BACK_END(attend_window)
 
 static void attend_large(rig *r) {
     CHECK_ALL(r, LARGE_MODELS, LARGE);

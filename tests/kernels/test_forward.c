@@ -7,12 +7,15 @@
 static const geometry MODELS[] = {
     {192, 176, 1003, 6, 2, 64, 16, NATIVE, .tied = true},
     {128, 256, 512, 2, 1, 128, 64, DUMMY, .biased = true, .tied = true},
+    {128, 176, 264, 4, 1, 64, 16, NATIVE, .tied = true, .head_norms = true, .window = 7},
+    {128, 256, 509, 2, 2, 64, 32, NATIVE, .biased = true, .tied = true, .layer_norms = true,
+     .activation = ST_ACTIVATION_GELU_TANH},
 };
 
 typedef struct {
     rig *r;
     const geometry *shape;
-    weights layers[HEAD + 1];
+    weights layers[LAYER_KINDS];
     steps step;
     kv_pool pool;
     mirror x, queries, attended, gathered, gated, logits;
@@ -23,7 +26,7 @@ typedef struct {
 /* For `work`, and for any batch of its sequences that is no larger. */
 static model *model_create(rig *r, const geometry *shape, const batch *work) {
     model *m = st_copy(&(model){.r = r, .shape = shape}, 1, sizeof *m);
-    for (layer_kind kind = QKV; kind <= HEAD; kind++)
+    for (layer_kind kind = QKV; kind < LAYER_KINDS; kind++)
         m->layers[kind] = weights_create(r, shape, kind);
     m->step = steps_create(r, shape, work);
     m->pool = pool_create(r, shape, work, 0);
@@ -55,7 +58,7 @@ static void model_free(model *m) {
                         &m->gated, &m->logits,  &m->pool.memory};
     for (size_t i = 0; i < ST_COUNT(arrays); i++)
         mirror_free(m->r, arrays[i]);
-    for (layer_kind kind = QKV; kind <= HEAD; kind++)
+    for (layer_kind kind = QKV; kind < LAYER_KINDS; kind++)
         weights_free(m->r, &m->layers[kind]);
     for (uint32_t d = 0; d < m->r->count; d++)
         if (m->samplers[d])
@@ -72,10 +75,18 @@ static void forward(void *context, st_step_shape shape) {
     st_kv_cache cache = pool_on(&m->pool, d);
     void *x = m->x.at[d], *gathered = m->gathered.at[d], *gated = m->gated.at[d];
     kernels->embed(step, x, m->layers[HEAD].on[d], m->samplers[d]);
+    if (m->shape->layer_norms)
+        kernels->add_positions(step, x, m->layers[POSITIONS].on[d], FIRST_POSITION);
     kernels->project_qkv(step, m->queries.at[d], &cache, POOL_LAYER, x, m->layers[QKV].on[d]);
-    kernels->attend(step, m->attended.at[d], m->queries.at[d], &cache, POOL_LAYER);
+    (m->shape->window ? kernels->attend_window : kernels->attend)(
+        step, m->attended.at[d], m->queries.at[d], &cache, POOL_LAYER);
     kernels->project_add(step, x, m->attended.at[d], m->layers[ATTENTION_OUT].on[d], shape.rows);
-    kernels->project_gated(step, gated, x, m->layers[GATE_UP].on[d], shape.rows);
+    if (m->shape->layer_norms) {
+        kernels->normalize(step, x, m->layers[NORM].on[d], shape.rows);
+        kernels->project(step, gated, x, m->layers[UP].on[d], m->shape->activation, shape.rows);
+    } else {
+        kernels->project_gated(step, gated, x, m->layers[GATE_UP].on[d], shape.rows);
+    }
     kernels->project_add(step, x, gated, m->layers[DOWN].on[d], shape.rows);
     kernels->gather_outputs(step, gathered, x, m->shape->hidden);
     kernels->project_logits(step, m->logits.at[d], gathered, m->layers[HEAD].on[d], shape.outputs);
@@ -299,18 +310,18 @@ typedef struct {
 
 /* Every call has the same weights and tokens. To be freed. */
 static float *logits_when(st_dtype dtype, const char *instruction_set, arrangement how,
-                          size_t vocabulary) {
+                          geometry shape) {
     st_error error;
     st_device *device = st_cpu_open((st_cpu_options){dtype, how.threads, instruction_set}, &error);
     if (!device)
         return NULL;
     rig r = {.devices = {device}, .count = 1, .dtype = dtype};
-    geometry shape = {72, 100, vocabulary, 6, 2, 24, how.block_tokens, NATIVE, true, true};
+    shape.block_tokens = how.block_tokens;
     sequence_group groups[] = {{PROMPTS, 0, PROMPT_TOKENS, 0}, {0}};
     batch work = batch_create(&r, &shape, groups, 0);
     r.draws = 0;
     model *m = model_create(&r, &shape, &work);
-    float *logits = st_alloc(work.rows * vocabulary, sizeof *logits);
+    float *logits = st_alloc((size_t)work.rows * shape.vocabulary, sizeof *logits);
     run_in_chunks(m, &work, how.chunk, logits);
     model_free(m);
     batch_free(&work);
@@ -321,12 +332,19 @@ static float *logits_when(st_dtype dtype, const char *instruction_set, arrangeme
 Test(cpu, forward_has_the_same_bits_however_it_is_batched_chunked_or_threaded) {
     static const arrangement OTHERS[] = {{1, 16, 1}, {2, 32, 2}, {3, 128, 9}, {16, 64, 40}};
     enum { VOCABULARY = 203 };
-    for (size_t i = 0; i < 2 * ST_COUNT(INSTRUCTION_SETS); i++) {
+    static const geometry SHAPES[] = {
+        {72, 100, VOCABULARY, 6, 2, 24, 0, NATIVE, .biased = true, .tied = true},
+        {72, 100, VOCABULARY, 6, 2, 24, 0, NATIVE, .biased = true, .tied = true,
+         .layer_norms = true, .head_norms = true, .activation = ST_ACTIVATION_GELU_TANH,
+         .window = 21},
+    };
+    for (size_t i = 0; i < 4 * ST_COUNT(INSTRUCTION_SETS); i++) {
+        geometry shape = SHAPES[i / 2 % 2];
         st_dtype dtype = i % 2 ? ST_DTYPE_BF16 : ST_DTYPE_FP16;
-        const char *set = INSTRUCTION_SETS[i / 2];
-        float *whole = logits_when(dtype, set, (arrangement){1, 64, 0}, VOCABULARY);
+        const char *set = INSTRUCTION_SETS[i / 4];
+        float *whole = logits_when(dtype, set, (arrangement){1, 64, 0}, shape);
         for (size_t j = 0; whole && j < ST_COUNT(OTHERS); j++) {
-            float *other = logits_when(dtype, set, OTHERS[j], VOCABULARY);
+            float *other = logits_when(dtype, set, OTHERS[j], shape);
             size_t unequal = 0;
             for (size_t k = 0; k < (size_t)PROMPTS * PROMPT_TOKENS * VOCABULARY; k++)
                 unequal += other[k] != whole[k];

@@ -1,4 +1,4 @@
-/* The linear layers, and the two operations that move rows.
+/* The linear layers, and the operations on single rows.
  *
  * Products have RMS 1. Rounding a GPU's folded weights or normed inputs adds noise of about 0.45
  * roundings each, so 4 is past six standard deviations. Rounding a product of up to 4 before it is
@@ -8,7 +8,9 @@
 #include "tests/kernels/fixtures.h"
 
 static const tolerance ALLOWED[] = {
-    [QKV] = {2, 8}, [ATTENTION_OUT] = {2, 4}, [GATE_UP] = {5, 16}, [DOWN] = {2, 4}, [HEAD] = {0, 4},
+    [QKV] = {2, 8},  [ATTENTION_OUT] = {2, 4}, [GATE_UP] = {5, 16},
+    [DOWN] = {2, 4}, [HEAD] = {0, 4},          [UP] = {2, 8},
+    [NORM] = {2, 1}, [POSITIONS] = {0, 0},
 };
 
 static const uint32_t ROWS[] = {1,   2,   7,   8,   9,   16,  17,  33,  64,  65,
@@ -22,6 +24,27 @@ static const geometry SMALL[] = {
     {576, 1536, 2048, 9, 3, 64, 64, NATIVE, .tied = false},
 };
 
+static const geometry LAYER_NORMED[] = {
+    {64, 256, 509, 1, 1, 64, 16, NATIVE, .biased = true, .tied = true, .layer_norms = true,
+     .activation = ST_ACTIVATION_GELU_TANH},
+    {160, 72, 264, 2, 2, 80, 32, FP32, .layer_norms = true, .activation = ST_ACTIVATION_GELU},
+    {768, 1024, 1003, 2, 2, 128, 64, DUMMY, .biased = true, .layer_norms = true,
+     .activation = ST_ACTIVATION_RELU},
+};
+
+/* With RMS norms, which a GPU may fold into the weights. */
+static const geometry UNGATED[] = {
+    {72, 200, 64, 1, 1, 64, 16, NATIVE, .activation = ST_ACTIVATION_NONE},
+    {264, 512, 64, 1, 1, 64, 16, NATIVE, .biased = true, .activation = ST_ACTIVATION_RELU},
+};
+
+static const geometry HEAD_NORMED[] = {
+    {64, 64, 64, 3, 1, 64, 16, NATIVE, .head_norms = true},
+    {72, 64, 64, 2, 2, 80, 32, FP32, .biased = true, .head_norms = true},
+    {200, 64, 64, 2, 1, 96, 128, DUMMY, .head_norms = true},
+    {256, 64, 64, 4, 2, 128, 64, OTHER_16_BITS, .biased = true, .head_norms = true},
+};
+
 static const geometry LARGE[] = {
     {576, 1536, 49152, 9, 3, 64, 16, DUMMY, .tied = true},
     {1536, 4096, 8003, 14, 2, 64, 32, NATIVE, .biased = true},
@@ -31,6 +54,7 @@ static const geometry LARGE[] = {
 typedef struct {
     layer_kind kind;
     const weights *matrix;
+    st_activation activation;
     uint32_t rows;
     steps step;
     mirror in, out;
@@ -46,6 +70,12 @@ static void project(const rig *r, uint32_t d, void *context) {
         kernels->project_qkv(step, p->out.at[d], &cache, POOL_LAYER, p->in.at[d], p->matrix->on[d]);
     } else if (p->kind == GATE_UP) {
         kernels->project_gated(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->rows);
+    } else if (p->kind == UP) {
+        kernels->project(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->activation, p->rows);
+    } else if (p->kind == NORM) {
+        kernels->normalize(step, p->out.at[d], p->matrix->on[d], p->rows);
+    } else if (p->kind == POSITIONS) {
+        kernels->add_positions(step, p->out.at[d], p->matrix->on[d], FIRST_POSITION);
     } else if (p->kind == HEAD) {
         kernels->project_logits(step, p->out.at[d], p->in.at[d], p->matrix->on[d], p->rows);
     } else {
@@ -54,12 +84,16 @@ static void project(const rig *r, uint32_t d, void *context) {
 }
 
 /* Rows before a norm range from so small that its epsilon counts to so large that their squares
- * overflow fp16. */
-static void fill_inputs(rig *r, projection *p) {
-    bool normed = p->kind != ATTENTION_OUT && p->kind != DOWN;
-    for (size_t row = 0; row < p->rows; row++)
-        mirror_randomize(r, &p->in, row * p->in.width, p->in.width,
-                         normed ? exp2f(9 * rig_signed(r)) : 1);
+ * overflow fp16. Before a layer norm, most have a mean far outside their spread. */
+static void fill_inputs(rig *r, const geometry *model, projection *p) {
+    bool normed = is_normed(p->kind);
+    mirror *in = p->kind == NORM ? &p->out : &p->in;
+    for (size_t row = 0; row < p->rows; row++) {
+        float spread = normed ? exp2f(9 * rig_signed(r)) : 1;
+        float mean = normed && model->layer_norms ? 30 * spread * rig_signed(r) : 0;
+        for (size_t i = row * in->width; i < (row + 1) * in->width; i++)
+            st_dtype_store(r->dtype, in->start, i, mean + spread * rig_signed(r));
+    }
     if (!normed)
         mirror_randomize(r, &p->out, 0, p->out.written, 2);
 }
@@ -79,7 +113,9 @@ static batch mixed_batch(rig *r, const geometry *model, uint32_t rows, uint32_t 
 
 static void check_batch(rig *r, const geometry *model, projection p, batch work,
                         uint32_t first_block) {
-    uint32_t rows = p.rows = work.rows, outputs = p.matrix->outputs;
+    uint32_t rows = p.rows = work.rows;
+    uint32_t outputs = p.kind == NORM || p.kind == POSITIONS ? model->hidden : p.matrix->outputs;
+    p.activation = model->activation;
     rig_label(r, "%u rows, %u inputs, %u outputs, heads %u/%u of %u, blocks of %u%s%s", rows,
               p.matrix->inputs, outputs, model->heads, model->kv_heads, model->head_dim,
               model->block_tokens, model->biased ? ", biased" : "", model->tied ? ", tied" : "");
@@ -88,8 +124,8 @@ static void check_batch(rig *r, const geometry *model, projection p, batch work,
     p.in = rows_create(r, "in", r->dtype, &p.step, p.matrix->inputs, rows, rows);
     p.out = rows_create(r, "out", p.kind == HEAD ? ST_DTYPE_FP32 : r->dtype, &p.step,
                         p.kind == GATE_UP ? width / 2 : width, rows,
-                        p.kind == QKV ? p.step.padded.rows : rows);
-    fill_inputs(r, &p);
+                        p.kind == QKV || p.kind == POSITIONS ? p.step.padded.rows : rows);
+    fill_inputs(r, model, &p);
     mirror *cache = p.kind == QKV ? &p.pool.memory : NULL;
     if (cache) {
         p.pool = pool_create(r, model, &work, first_block);
@@ -139,6 +175,95 @@ static void project_logits(rig *r) {
     check_models(r, HEAD, SMALL, ST_COUNT(SMALL));
 }
 EVERY_BACK_END(project_logits)
+
+static void project_after_layer_norms(rig *r) {
+    check_models(r, QKV, LAYER_NORMED, ST_COUNT(LAYER_NORMED));
+    check_models(r, UP, LAYER_NORMED, ST_COUNT(LAYER_NORMED));
+    check_models(r, HEAD, LAYER_NORMED, ST_COUNT(LAYER_NORMED));
+}
+EVERY_BACK_END(project_after_layer_norms)
+
+static void project_ungated(rig *r) {
+    check_models(r, UP, UNGATED, ST_COUNT(UNGATED));
+}
+EVERY_BACK_END(project_ungated)
+
+static void project_qkv_with_head_norms(rig *r) {
+    check_models(r, QKV, HEAD_NORMED, ST_COUNT(HEAD_NORMED));
+}
+EVERY_BACK_END(project_qkv_with_head_norms)
+
+static void normalize(rig *r) {
+    check_models(r, NORM, LAYER_NORMED, r->gpu ? ST_COUNT(LAYER_NORMED) : 2);
+    check_models(r, NORM, UNGATED, 1);
+}
+EVERY_BACK_END(normalize)
+
+static void add_positions(rig *r) {
+    check_models(r, POSITIONS, LAYER_NORMED, ST_COUNT(LAYER_NORMED));
+}
+EVERY_BACK_END(add_positions)
+
+/* Hopper takes many rows in a kernel of its own only when its tiles fill the card. These fill 132
+ * multiprocessors, with few inputs so that they are quick. An odd number of 128 rows leaves a block
+ * of the last cluster idle, and over 2,048 rows go in two bands. */
+typedef struct {
+    layer_kind kind;
+    uint32_t rows;
+    geometry model;
+} full_card;
+
+#define FULL_QKV(rows, inputs, heads, kv_heads, head_dim, bias)                                    \
+    {                                                                                              \
+        QKV, rows, {                                                                               \
+            inputs, 64, 64, heads, kv_heads, head_dim, 64, NATIVE, .biased = (bias)                \
+        }                                                                                          \
+    }
+#define FULL_GATED(rows, inputs, tiles, tile, bias)                                                \
+    {                                                                                              \
+        GATE_UP, rows, {                                                                           \
+            inputs, (tiles) * (tile), 64, 1, 1, 64, 64, NATIVE, .biased = (bias)                   \
+        }                                                                                          \
+    }
+
+static const full_card ONE_WAVE[] = {
+    FULL_QKV(2100, 64, 20, 4, 64, true), FULL_QKV(2100, 72, 12, 1, 128, false),
+    FULL_GATED(2100, 64, 7, 128, false), FULL_GATED(2100, 72, 7, 112, true),
+    FULL_GATED(2100, 64, 7, 96, false),
+};
+
+static const full_card MORE_WAVES[] = {
+    FULL_QKV(2300, 264, 42, 7, 64, false), FULL_QKV(2300, 200, 26, 1, 128, true),
+    FULL_QKV(250, 128, 96, 12, 128, true), FULL_QKV(768, 264, 60, 12, 64, false),
+    FULL_GATED(2300, 264, 14, 128, true),  FULL_GATED(2300, 136, 14, 112, false),
+    FULL_GATED(2300, 264, 14, 96, true),   FULL_GATED(250, 200, 60, 128, false),
+    FULL_GATED(129, 264, 60, 112, true),   FULL_GATED(4200, 128, 15, 96, false),
+};
+
+static void check_full_cards(rig *r, const full_card *cases, size_t count) {
+    for (const full_card *c = cases; c < cases + count; c++) {
+        weights matrix = weights_create(r, &c->model, c->kind);
+        check_batch(r, &c->model, (projection){.kind = c->kind, .matrix = &matrix},
+                    mixed_batch(r, &c->model, c->rows, 0, 0), 0);
+        weights_free(r, &matrix);
+    }
+}
+
+static void one_wave(rig *r) {
+    check_full_cards(r, ONE_WAVE, ST_COUNT(ONE_WAVE));
+}
+
+static void more_waves(rig *r) {
+    check_full_cards(r, MORE_WAVES, ST_COUNT(MORE_WAVES));
+}
+
+Test(cuda_sm90, project_many_rows) {
+    rig_run(CUDA_SM90, one_wave);
+}
+
+Test(cuda_sm90, project_many_rows_large) {
+    rig_run(CUDA_SM90, more_waves);
+}
 
 static void project_qkv_large(rig *r) {
     check_models(r, QKV, LARGE + 1, ST_COUNT(LARGE) - 1);
@@ -236,8 +361,10 @@ EVERY_BACK_END(embed_and_gather)
 /* Widths that CUDA refuses. */
 static void odd_widths(rig *r) {
     static const geometry ODD[] = {{64, 172, 77, 8, 4, 8, 16, FP32, .tied = true},
-                                   {30, 13, 5, 3, 1, 10, 32, NATIVE, .biased = true}};
-    for (layer_kind kind = QKV; kind <= HEAD; kind++)
+                                   {30, 13, 5, 3, 1, 10, 32, NATIVE, .biased = true,
+                                    .layer_norms = true, .head_norms = true,
+                                    .activation = ST_ACTIVATION_GELU}};
+    for (layer_kind kind = QKV; kind < LAYER_KINDS; kind++)
         check_models(r, kind, ODD, ST_COUNT(ODD));
 }
 
