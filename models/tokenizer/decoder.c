@@ -13,6 +13,7 @@ typedef enum { NO_PART, REPLACE, BYTE_FALLBACK, FUSE, STRIP } decoder_part;
 typedef struct {
     st_span span;
     bool fallback; /* a token such as <0x0A> */
+    bool special;
 } decoded_token;
 
 struct st_decoder {
@@ -143,8 +144,9 @@ static bool is_fallback(st_str spelling) {
            isxdigit((unsigned char)c[4]) && c[5] == '>';
 }
 
-void st_decoder_add(st_decoder *decoder, st_str spelling) {
-    decoded_token token = {.span.offset = (uint32_t)decoder->bytes.length,
+void st_decoder_add(st_decoder *decoder, st_str spelling, bool special) {
+    decoded_token token = {.special = special,
+                           .span.offset = (uint32_t)decoder->bytes.length,
                            .fallback = decoder->byte_fallback && is_fallback(spelling)};
     if (token.fallback) {
         char byte = (char)strtol(spelling.data + 3, NULL, 16);
@@ -158,8 +160,9 @@ void st_decoder_add(st_decoder *decoder, st_str spelling) {
     ST_PUSH(&decoder->tokens, token);
 }
 
-st_str st_decoder_bytes(const st_decoder *decoder, int32_t token) {
-    if (token < 0 || (size_t)token >= decoder->tokens.count)
+st_str st_decoder_bytes(const st_decoder *decoder, int32_t token, bool with_special) {
+    if (token < 0 || (size_t)token >= decoder->tokens.count ||
+        (decoder->tokens.items[token].special && !with_special))
         return ST_STR("");
     st_span span = decoder->tokens.items[token].span;
     return (st_str){decoder->bytes.data + span.offset, span.length};
@@ -185,11 +188,12 @@ static void append_without_spaces(st_buf *text, st_str bytes) {
             st_buf_append(text, &bytes.data[i], 1);
 }
 
-void st_decoder_run(const st_decoder *decoder, const int32_t *tokens, size_t count, st_buf *text) {
+void st_decoder_run(const st_decoder *decoder, const int32_t *tokens, size_t count,
+                    bool with_special, st_buf *text) {
     st_buf pending = {0}, whole = {0};
     bool first = true;
     for (size_t i = 0; i < count; i++) {
-        st_str bytes = st_decoder_bytes(decoder, tokens[i]);
+        st_str bytes = st_decoder_bytes(decoder, tokens[i], with_special);
         if (!bytes.length)
             continue;
         if (decoder->byte_level || decoder->tokens.items[tokens[i]].fallback) {

@@ -11,8 +11,9 @@ st_decoder *st_decoder_read(st_fields *file);
 void st_decoder_free(st_decoder *decoder);
 
 /* Gives the next id its spelling, which is empty for one that decodes to nothing. */
-void st_decoder_add(st_decoder *decoder, st_str spelling);
+void st_decoder_add(st_decoder *decoder, st_str spelling, bool special);
 
 /* As st_tokenizer_bytes and st_tokenizer_decode. */
-st_str st_decoder_bytes(const st_decoder *decoder, int32_t token);
-void st_decoder_run(const st_decoder *decoder, const int32_t *tokens, size_t count, st_buf *text);
+st_str st_decoder_bytes(const st_decoder *decoder, int32_t token, bool with_special);
+void st_decoder_run(const st_decoder *decoder, const int32_t *tokens, size_t count,
+                    bool with_special, st_buf *text);

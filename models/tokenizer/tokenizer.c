@@ -89,11 +89,20 @@ uint32_t st_tokenizer_size(const st_tokenizer *tokenizer) {
 
 void st_tokenizer_decode(const st_tokenizer *tokenizer, const int32_t *tokens, size_t count,
                          st_buf *text) {
-    st_decoder_run(tokenizer->decoder, tokens, count, text);
+    st_decoder_run(tokenizer->decoder, tokens, count, false, text);
+}
+
+void st_tokenizer_decode_all(const st_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                             st_buf *text) {
+    st_decoder_run(tokenizer->decoder, tokens, count, true, text);
+}
+
+st_str st_tokenizer_label(const st_tokenizer *tokenizer, int32_t token) {
+    return st_decoder_bytes(tokenizer->decoder, token, true);
 }
 
 st_str st_tokenizer_bytes(const st_tokenizer *tokenizer, int32_t token) {
-    return st_decoder_bytes(tokenizer->decoder, token);
+    return st_decoder_bytes(tokenizer->decoder, token, false);
 }
 
 static void collect(void *buffer, st_piece piece) {
@@ -112,6 +121,7 @@ static void normalize(const st_tokenizer *tokenizer, st_str text, st_buf *out, s
 /* What each id decodes from, while loading. */
 typedef struct {
     st_str *spellings;
+    bool *special;
     st_names normalized; /* owns some of them */
     int32_t next_token;
 } token_table;
@@ -146,7 +156,8 @@ static void read_added_token(st_tokenizer *tokenizer, token_table *table, st_fie
     }
     st_added_insert(normalized ? &tokenizer->normalized_added : &tokenizer->raw_added, content,
                     added);
-    table->spellings[added.token] = special ? ST_STR("") : content;
+    table->spellings[added.token] = content;
+    table->special[added.token] = special;
 }
 
 static void read_tokens(st_tokenizer *tokenizer, st_fields *file) {
@@ -154,6 +165,7 @@ static void read_tokens(st_tokenizer *tokenizer, st_fields *file) {
     const st_json *added = st_fields_get(file, "added_tokens", ST_JSON_ARRAY);
     size_t most = ST_MAX(vocabulary->size, vocabulary->count) + st_json_count(added);
     token_table table = {.spellings = st_alloc(most, sizeof *table.spellings),
+                         .special = st_alloc(most, sizeof *table.special),
                          .next_token = (int32_t)vocabulary->count};
     tokenizer->size = vocabulary->size;
     for (uint32_t token = 0; token < vocabulary->size; token++)
@@ -166,8 +178,9 @@ static void read_tokens(st_tokenizer *tokenizer, st_fields *file) {
             st_fields_fail(file, "added_tokens: %s", mistake.message);
     }
     for (uint32_t token = 0; token < tokenizer->size; token++)
-        st_decoder_add(tokenizer->decoder, table.spellings[token]);
+        st_decoder_add(tokenizer->decoder, table.spellings[token], table.special[token]);
     free(table.spellings);
+    free(table.special);
     st_names_free(&table.normalized);
 }
 

@@ -21,7 +21,12 @@ bool st_tokenizer_encode(const st_tokenizer *tokenizer, st_str text, bool add_sp
 /* Appends the valid UTF-8 text of a whole sequence, without its special tokens. */
 void st_tokenizer_decode(const st_tokenizer *tokenizer, const int32_t *tokens, size_t count,
                          st_buf *text);
+/* The same, with them. */
+void st_tokenizer_decode_all(const st_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                             st_buf *text);
 
 /* What a token adds in the middle of a text, which may be part of a character. Special tokens and
  * ids that the tokenizer lacks add nothing. */
 st_str st_tokenizer_bytes(const st_tokenizer *tokenizer, int32_t token);
+/* The same, except that a special token gives its name. */
+st_str st_tokenizer_label(const st_tokenizer *tokenizer, int32_t token);
