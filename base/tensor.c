@@ -3,7 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/random.h"
+#include "base/error.h"
+#include "base/memory.h"
 
 const char *st_dtype_name(st_dtype dtype) {
     static const char *const NAMES[] = {"fp16", "bf16", "fp32"};
@@ -72,6 +73,40 @@ void st_dtype_store(st_dtype dtype, void *values, size_t index, float value) {
 float st_tensor_value(const st_tensor *tensor, size_t index) {
     if (tensor->data)
         return st_dtype_load(tensor->dtype, tensor->data, index);
-    return fmaf(st_random_signed(tensor->dummy.seed, index), tensor->dummy.spread,
-                tensor->dummy.mean);
+    return fmaf(st_tensor_noise(tensor, index), tensor->dummy.spread, tensor->dummy.mean);
+}
+
+static void skip_elements(st_tensor *tensor, size_t count) {
+    if (tensor->data)
+        tensor->data = (const char *)tensor->data + count * st_dtype_bytes(tensor->dtype);
+    else
+        tensor->dummy.first += count;
+}
+
+st_tensor st_tensor_rows(st_tensor tensor, uint32_t first, uint32_t count) {
+    if (tensor.rows == 0)
+        return tensor;
+    ST_ASSERT(first + count <= tensor.rows);
+    skip_elements(&tensor, first * (tensor.columns + tensor.dummy.gap));
+    tensor.rows = count;
+    return tensor;
+}
+
+st_tensor st_tensor_columns(st_tensor tensor, uint32_t first, uint32_t count, void **copy) {
+    if (tensor.rows == 0 || count == tensor.columns)
+        return tensor;
+    ST_ASSERT(first + count <= tensor.columns);
+    skip_elements(&tensor, first);
+    if (!tensor.data) {
+        tensor.dummy.gap += tensor.columns - count;
+    } else if (tensor.rows > 1) {
+        size_t bytes = st_dtype_bytes(tensor.dtype);
+        char *rows = *copy = st_alloc((size_t)tensor.rows * count, bytes);
+        for (size_t row = 0; row < tensor.rows; row++)
+            memcpy(rows + row * count * bytes,
+                   (const char *)tensor.data + row * tensor.columns * bytes, count * bytes);
+        tensor.data = rows;
+    }
+    tensor.columns = count;
+    return tensor;
 }

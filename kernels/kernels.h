@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/sampling.h"
 #include "base/tensor.h"
+#include "kernels/group.h"
 #include "kernels/kv_cache.h"
 #include "kernels/link.h"
 
@@ -173,6 +174,7 @@ typedef struct {
                    const st_sample_request *requests, uint32_t count);
 
     const st_link_calls *link;
+    const st_group_calls *group;
 } st_kernels;
 
 /* The first member of each back end's own device. */

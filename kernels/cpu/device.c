@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/group.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/link.h"
 #include "kernels/cpu/matrix.h"
@@ -110,6 +111,7 @@ static const st_kernels KERNELS = {
     .sampler_reset = st_cpu_sampler_reset,
     .sample = st_cpu_sample,
     .link = &st_cpu_link,
+    .group = &st_cpu_group,
 };
 
 static const st_cpu_simd *choose_simd(const char *name, st_error *error) {

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/blas.h"
+#include "kernels/cuda/group.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/link.h"
 #include "kernels/cuda/projection.h"
@@ -62,7 +63,9 @@ void launch_untyped(Device *device, const Launch &shape, const void *kernel, voi
         return;
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (device->sm90) {
+    bool overlap = device->sm90 && !device->after_collective;
+    device->after_collective = false;
+    if (overlap) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -208,6 +211,7 @@ static st_kernels make_table() {
     table.sampler_reset = sampler_reset;
     table.sample = sample;
     table.link = &NCCL_LINK;
+    table.group = &NCCL_GROUP;
     return table;
 }
 

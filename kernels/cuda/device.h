@@ -23,6 +23,7 @@ struct Device : st_device {
     cudaStream_t stream;
     Blas *blas;
     char *upload_staging; /* pinned, once weights have needed it */
+    bool after_collective; /* the last work queued was no kernel of ours, so is not overlapped */
     bool failed;
     st_error failure;
     std::unordered_map<const void *, size_t> shared_granted; /* to each kernel launched so far */

@@ -6,9 +6,9 @@
  * and the clock. */
 #include "kernels/cuda/link.h"
 
-#include <dlfcn.h>
-#include <nccl.h>
 #include <poll.h>
+
+#include "kernels/cuda/nccl_calls.h"
 
 extern "C" {
 #include "base/clock.h"
@@ -28,61 +28,10 @@ namespace {
 constexpr size_t STAGING_BYTES = 64 << 20;
 constexpr uint64_t COMMUNICATOR_BYTES = 512 << 20; // NCCL's buffers and kernels, generously
 constexpr int MAX_NCCL_BLOCKS = 4;
-constexpr int OLDEST_NCCL = NCCL_VERSION(2, 17, 1); // the first with maxCTAs
 constexpr int SENDER = 0, RECEIVER = 1;
 constexpr unsigned COPY_BLOCKS = 128, COPY_THREADS = 256;
 constexpr uint32_t PIECE_BLOCKS = 256; // their ids travel as a kernel's argument
 constexpr timespec POLL_INTERVAL = {0, 50000};
-
-struct Nccl {
-    decltype(&ncclGetVersion) get_version;
-    decltype(&ncclGetErrorString) error_string;
-    decltype(&ncclGetLastError) last_error;
-    decltype(&ncclGetUniqueId) get_unique_id;
-    decltype(&ncclCommInitRankConfig) init_rank;
-    decltype(&ncclCommGetAsyncError) async_error;
-    decltype(&ncclCommAbort) abort;
-    decltype(&ncclSend) send;
-    decltype(&ncclRecv) receive;
-    bool usable;
-    st_error why_not;
-};
-
-template <typename Function> bool find(void *library, const char *name, Function *function) {
-    *function = reinterpret_cast<Function>(dlsym(library, name));
-    return *function != nullptr;
-}
-
-bool load(Nccl *calls, st_error *error) {
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return st_fail(error,
-                       "moving KV blocks between GPUs needs NCCL (%s); install libnccl2, or use "
-                       "only workers whose role is \"both\"",
-                       dlerror());
-    int version = 0;
-    if (find(library, "ncclGetVersion", &calls->get_version) &&
-        calls->get_version(&version) == ncclSuccess && version >= OLDEST_NCCL &&
-        find(library, "ncclGetErrorString", &calls->error_string) &&
-        find(library, "ncclGetLastError", &calls->last_error) &&
-        find(library, "ncclGetUniqueId", &calls->get_unique_id) &&
-        find(library, "ncclCommInitRankConfig", &calls->init_rank) &&
-        find(library, "ncclCommGetAsyncError", &calls->async_error) &&
-        find(library, "ncclCommAbort", &calls->abort) && find(library, "ncclSend", &calls->send) &&
-        find(library, "ncclRecv", &calls->receive))
-        return true;
-    return st_fail(error, "libnccl.so.2 is too old (version code %d); install 2.17 or later",
-                   version);
-}
-
-const Nccl &nccl() {
-    static const Nccl loaded = [] {
-        Nccl calls = {};
-        calls.usable = load(&calls, &calls.why_not);
-        return calls;
-    }();
-    return loaded;
-}
 
 struct Piece {
     uint32_t blocks[PIECE_BLOCKS];
@@ -110,13 +59,6 @@ bool queue_copy(st_link *link, st_kv_cache cache, Piece piece, bool gather, st_e
     return succeeded(cudaLaunchKernel(reinterpret_cast<const void *>(copy_piece), COPY_BLOCKS,
                                       COPY_THREADS, arguments, 0, link->stream),
                      "copy_piece", error);
-}
-
-bool accepted(ncclResult_t result, const char *what, st_error *error) {
-    if (result == ncclSuccess || result == ncclInProgress)
-        return true;
-    return st_fail(error, "NCCL failed in %s: %s. %s", what, nccl().error_string(result),
-                   nccl().last_error(nullptr));
 }
 
 // A non-blocking call has queued its kernel only once the communicator is no longer in progress, so

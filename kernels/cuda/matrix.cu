@@ -14,8 +14,7 @@ constexpr int THREADS = 256;
 
 static __device__ float source_value(const st_tensor &source, size_t index) {
     if (!source.data)
-        return fmaf(st_random_signed(source.dummy.seed, index), source.dummy.spread,
-                    source.dummy.mean);
+        return fmaf(st_tensor_noise(&source, index), source.dummy.spread, source.dummy.mean);
     if (source.dtype == ST_DTYPE_FP32)
         return static_cast<const float *>(source.data)[index];
     uint16_t bits = static_cast<const uint16_t *>(source.data)[index];

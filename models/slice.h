@@ -1,0 +1,59 @@
+/* How a model is divided among a worker's ranks, and which keys and values two workers' ranks have
+ * in common.
+ *
+ * The layers are cut into stages, and each stage's ranks share out its heads, its MLP and the
+ * output layer. Ranks are numbered from the last stage back, so that rank 0, which schedules, is
+ * also where a step ends and its tokens are drawn. */
+#pragma once
+
+#include "models/model.h"
+
+typedef struct {
+    uint32_t tensor_parallel, pipeline_parallel;
+} st_layout;
+
+typedef struct {
+    uint32_t first, count;
+} st_range;
+
+typedef struct {
+    st_layout layout;
+    uint32_t stage, member; /* its place in the pipeline, and among its stage's ranks */
+    st_range layers, heads, kv_heads, intermediate, vocabulary;
+} st_slice;
+
+/* A part of a KV block. */
+typedef struct {
+    st_range layers, kv_heads;
+} st_rectangle;
+
+static inline uint32_t st_layout_ranks(st_layout layout) {
+    return layout.tensor_parallel * layout.pipeline_parallel;
+}
+
+/* The message starts with the key at fault, and lists the values that would do. */
+bool st_layout_check(st_layout layout, const st_model *model, st_error *error);
+
+/* The least tensor parallelism, up to `most`, at which each rank's weights and a useful cache fit
+ * in `rank_bytes`. Failing that, the greatest that the model allows. */
+uint32_t st_layout_least_tensor_parallel(const st_model *model, uint32_t pipeline_parallel,
+                                         uint32_t most, double rank_bytes, uint32_t cache_tokens);
+
+/* The layout has been checked. */
+st_slice st_slice_of(const st_model *model, st_layout layout, uint32_t rank);
+
+static inline bool st_slice_is_first_stage(const st_slice *slice) {
+    return slice->stage == 0;
+}
+
+static inline bool st_slice_is_last_stage(const st_slice *slice) {
+    return slice->stage + 1 == slice->layout.pipeline_parallel;
+}
+
+uint64_t st_slice_weight_bytes(const st_slice *slice, const st_model *model);
+uint64_t st_slice_kv_bytes_per_token(const st_slice *slice, const st_model *model);
+
+/* What `from` sends of each block to `to`, a rank of another worker; false for nothing. Of ranks
+ * that hold copies of one KV head, each receives it, and only one sends it to any receiver. */
+bool st_slice_sends(const st_slice *from, const st_slice *to, const st_model *model,
+                    st_rectangle *part);
