@@ -51,7 +51,7 @@ static void *random_memory(rig *r, size_t bytes) {
 }
 
 static st_tensor dummy(rig *r, uint32_t rows, uint32_t columns, float mean, float spread) {
-    return (st_tensor){.rows = rows, .columns = columns, .dummy = {++r->seed, mean, spread}};
+    return (st_tensor){.rows = rows, .columns = columns, .dummy = {++r->seed, mean, spread, 0, 0}};
 }
 
 static st_matrix *matrix(rig *r, st_matrix_spec spec, uint32_t features, uint32_t inputs) {

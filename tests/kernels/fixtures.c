@@ -32,7 +32,8 @@ uint64_t weights_count(const geometry *model, layer_kind kind) {
 static st_tensor make_tensor(rig *r, const geometry *model, uint32_t rows, uint32_t columns,
                              float mean, float spread) {
     if (model->source == DUMMY)
-        return (st_tensor){NULL, r->dtype, rows, columns, {rig_below(r, UINT32_MAX), mean, spread}};
+        return (st_tensor){
+            NULL, r->dtype, rows, columns, {rig_below(r, UINT32_MAX), mean, spread, 0, 0}};
     st_dtype other = r->dtype == ST_DTYPE_BF16 ? ST_DTYPE_FP16 : ST_DTYPE_BF16;
     const st_dtype types[] = {[NATIVE] = r->dtype, [OTHER_16_BITS] = other, [FP32] = ST_DTYPE_FP32};
     return rig_tensor(r, types[model->source], rows, columns, mean, spread);
