@@ -68,6 +68,10 @@ typedef struct {
     struct {
         char *listen, *secret_file;
     } cluster;
+    struct {
+        bool enabled;
+        double period_s;
+    } rebalancer;
     double shutdown_timeout_s;
 } st_config;
 

@@ -81,6 +81,12 @@ static const st_setting CLUSTER[] = {
     {0},
 };
 
+static const st_setting REBALANCER[] = {
+    {KEY("enabled", BOOL, rebalancer.enabled)},
+    {KEY("period_s", DOUBLE, rebalancer.period_s), RANGE(1, DAY_S), .initial = 30},
+    {0},
+};
+
 static const st_setting TOP[] = {
     {KEY("model", TEXT, model)},
     {KEY("served_name", TEXT, served_name)},
@@ -100,6 +106,7 @@ static const st_setting TOP[] = {
     {GROUP("limits", LIMITS)},
     {GROUP("auth", AUTH)},
     {GROUP("cluster", CLUSTER)},
+    {GROUP("rebalancer", REBALANCER)},
     {KEY("shutdown_timeout_s", DOUBLE, shutdown_timeout_s), RANGE(0, DAY_S), .initial = 30},
     {0},
 };

@@ -1,43 +1,52 @@
-/* Every sequence in flight, by id and in order of arrival. What workers report and the time go in;
- * orders for workers come out. A sequence is *queued* from when it is added, or loses its worker,
- * until a worker reports on it. */
+/* Every sequence in flight, by id and in order of arrival. It owns the sequences' states and their
+ * queue; scheduler/cluster.h decides where they go. A sequence is *queued* from when it is added,
+ * or loses its worker, until a worker reports on it. */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "scheduler/sequence.h"
 
+/* What speaks for a sequence being the cause of crashes. */
+typedef struct {
+    uint32_t crashes;    /* of its workers, since it last made headway */
+    uint32_t cleared_at; /* the count of generated tokens that is headway */
+    uint32_t lost_with;  /* a worker that it was on, whose cause of death is not yet known */
+    bool was_alone;      /* there, on trial */
+} st_suspicion;
+
+typedef struct st_table_entry {
+    st_sequence sequence;
+    st_suspicion suspicion;
+    void *owner; /* NULL while the slot is vacant */
+    bool queued;
+    double queued_since_s;
+    TAILQ_ENTRY(st_table_entry) by_age, in_queue;
+} st_table_entry;
+
 typedef struct st_sequence_table st_sequence_table;
 
-st_sequence_table *st_sequence_table_create(uint32_t worker_count);
+st_sequence_table *st_sequence_table_create(void);
 void st_sequence_table_free(st_sequence_table *table);
 
-/* What the calls below have decided. The caller carries the orders out and empties the vector. */
-st_orders *st_sequence_table_orders(st_sequence_table *table);
-const st_router *st_sequence_table_router(const st_sequence_table *table);
+/* Adds an unplaced, queued sequence, whose id is never 0 and is higher than all before it. The
+ * entry stays where it is in memory. `owner` is not NULL. */
+st_table_entry *st_sequence_table_add(st_sequence_table *table, st_prefix prompt,
+                                      uint32_t max_tokens, void *owner, double now_s);
+void st_sequence_table_remove(st_sequence_table *table, st_table_entry *entry);
+
+/* NULL once it has been removed. */
+st_table_entry *st_sequence_table_find(const st_sequence_table *table, uint64_t id);
+
+/* The entry that arrived next, or with no `entry` the oldest; NULL after the last. */
+st_table_entry *st_sequence_table_next(const st_sequence_table *table, const st_table_entry *entry);
+
+#define ST_TABLE_FOREACH(entry, table)                                                             \
+    for (st_table_entry * (entry) = NULL; ((entry) = st_sequence_table_next(table, entry));)
+
+/* One that is queued already keeps its place. */
+void st_sequence_table_enqueue(st_sequence_table *table, st_table_entry *entry, double now_s);
+void st_sequence_table_dequeue(st_sequence_table *table, st_table_entry *entry);
 size_t st_sequence_table_queued(const st_sequence_table *table);
-
-/* Returns an id that is never 0, and higher than all before it. `owner` is not NULL. */
-uint64_t st_sequence_table_add(st_sequence_table *table, uint32_t prompt_count, uint32_t max_tokens,
-                               void *owner, double now_s);
-
-/* Forgets a sequence wherever it has got to. One that has already ended is ignored. */
-void st_sequence_table_cancel(st_sequence_table *table, uint64_t id);
-
-/* NULL once it has ended. */
-void *st_sequence_table_owner(const st_sequence_table *table, uint64_t id);
-/* The owner of the oldest sequence, or NULL. */
-void *st_sequence_table_oldest(const st_sequence_table *table);
-/* The owner of a sequence that has been queued since before `time_s`, or NULL. */
-void *st_sequence_table_queued_before(const st_sequence_table *table, double time_s);
-
-/* A worker reports on a sequence. Returns its owner, or NULL if the report is stale and must be
- * dropped. A current report may then be followed by one of the two calls below. */
-void *st_sequence_table_hear(st_sequence_table *table, uint32_t worker, uint64_t id,
-                             uint32_t attempt);
-void st_sequence_table_migrated(st_sequence_table *table, uint64_t id);
-/* Counts a token. After its last one the sequence is forgotten. */
-void st_sequence_table_advance(st_sequence_table *table, uint64_t id, bool stops);
-
-void st_sequence_table_worker_up(st_sequence_table *table, uint32_t worker, st_role role);
-/* Its sequences start again elsewhere, oldest first, or wait until some worker is up. */
-void st_sequence_table_worker_down(st_sequence_table *table, uint32_t worker, double now_s);
-void st_sequence_table_set_link(st_sequence_table *table, uint32_t from, uint32_t to, bool up);
+/* A sequence that has been queued since before `time_s`, or NULL. */
+st_table_entry *st_sequence_table_queued_before(const st_sequence_table *table, double time_s);

@@ -1,122 +1,60 @@
-#include "server/supervisor.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "server/shared_gpu.h"
-#include "server/worker_process.h"
+#include "server/supervised.h"
 
 enum {
     TICK_MS = 250,
-    FIRST_RETRY_MS = 250,
-    LONGEST_RETRY_MS = 30000,
     STABLE_MS = 10000, /* after serving this long, a worker's earlier failures are forgotten */
-    FIRST_LINK_TRIES = 3,
+    RESTART_DRAIN_MS = 30000, /* after which what is left on it is recomputed elsewhere */
 };
 
-typedef struct {
-    uint32_t failures;
-    uint64_t due_ms;
-} back_off;
+static const st_router *router_of(const st_supervisor *supervisor) {
+    return st_cluster_router(st_dispatcher_cluster(supervisor->dispatcher));
+}
 
-typedef struct {
-    enum { LINK_DOWN, LINK_CONNECTING, LINK_UP } state;
-    back_off retry;
-} worker_link;
-
-typedef struct {
-    st_supervisor *supervisor;
-    st_worker_key key;
-    st_role role;
-    st_worker_process *process; /* NULL between lives */
-    enum { WORKER_DOWN, WORKER_LOADING, WORKER_LOADED } state;
-    uint64_t loaded_ms;
-    back_off restart;
-    char backend[16];
-    st_buf address;
-    uint32_t blocks;
-    st_worker_stats stats, earlier; /* of this life, and the counters of those before it */
-    worker_link *links;             /* from it, to each worker */
-} supervised_worker;
-
-struct st_supervisor {
-    uv_loop_t *loop;
-    st_config config; /* a shallow copy, whose max_context is resolved once all have loaded */
-    const st_served_model *served;
-    st_supervisor_watcher watcher;
-    st_dispatcher *dispatcher;
-    supervised_worker *workers;
-    uint32_t count;
-    uv_timer_t timer;
-    enum { STARTING, RUNNING, FAILED, STOPPED } phase;
-    char transport[16];
-};
-
-static uint64_t put_off(back_off *retry, uint64_t now_ms) {
-    uint64_t delay_ms = (uint64_t)FIRST_RETRY_MS << ST_MIN(retry->failures, 16);
-    delay_ms = ST_MIN(delay_ms, LONGEST_RETRY_MS);
-    retry->failures++;
-    retry->due_ms = now_ms + delay_ms;
-    return delay_ms;
+static st_worker_config *config_of(const st_supervised_worker *worker) {
+    return &worker->supervisor->config.workers[worker->key.index];
 }
 
 static void fail_start(st_supervisor *supervisor, const st_error *error) {
-    supervisor->phase = FAILED;
+    supervisor->phase = ST_SUPERVISOR_FAILED;
     supervisor->watcher.failed(supervisor->watcher.context, error);
 }
 
-static bool wants_link(const supervised_worker *from, const supervised_worker *to) {
-    return from->role == ST_ROLE_PREFILL && to->role != ST_ROLE_PREFILL;
-}
-
-static void connect_links(st_supervisor *supervisor, supervised_worker *from) {
-    for (uint32_t i = 0; from->state == WORKER_LOADED && i < supervisor->count; i++) {
-        const supervised_worker *to = &supervisor->workers[i];
-        worker_link *link = &from->links[i];
-        if (!wants_link(from, to) || to->state != WORKER_LOADED || link->state != LINK_DOWN ||
-            uv_now(supervisor->loop) < link->retry.due_ms)
-            continue;
-        link->state = LINK_CONNECTING;
-        st_worker_process_send(from->process,
-                               &(st_message){.type = ST_MESSAGE_CONNECT,
-                                             .connect = {to->key, st_buf_str(&to->address)}});
-    }
-}
-
-static uint64_t pool_tokens(const supervised_worker *worker) {
+static uint64_t pool_tokens(const st_supervised_worker *worker) {
     return (uint64_t)worker->blocks * worker->supervisor->config.cache.block_tokens;
 }
 
-static bool is_whole(const st_supervisor *supervisor) {
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        const supervised_worker *from = &supervisor->workers[i];
-        if (from->state != WORKER_LOADED)
-            return false;
-        for (uint32_t to = 0; to < supervisor->count; to++)
-            if (wants_link(from, &supervisor->workers[to]) && from->links[to].state != LINK_UP)
-                return false;
-    }
-    return true;
-}
-
 static void finish_start_if_whole(st_supervisor *supervisor) {
-    if (supervisor->phase != STARTING || !is_whole(supervisor))
+    st_config *config = &supervisor->config;
+    if (supervisor->phase != ST_SUPERVISOR_STARTING)
         return;
     uint64_t longest = supervisor->served->model.max_positions;
-    for (uint32_t i = 0; i < supervisor->count; i++)
-        longest = ST_MIN(longest, pool_tokens(&supervisor->workers[i]));
-    if (supervisor->config.max_context == 0)
-        supervisor->config.max_context = (uint32_t)longest;
-    supervisor->phase = RUNNING;
-    supervisor->watcher.started(supervisor->watcher.context, supervisor->config.max_context);
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        if (supervisor->workers.items[i]->state != ST_WORKER_LOADED)
+            return;
+        longest = ST_MIN(longest, pool_tokens(supervisor->workers.items[i]));
+    }
+    if (!st_links_are_whole(supervisor))
+        return;
+    if (config->max_context == 0)
+        config->max_context = (uint32_t)longest;
+    if (config->rebalancer.enabled)
+        supervisor->rebalancer =
+            st_rebalancer_create(config->rebalancer.period_s, st_clock_monotonic_s());
+    supervisor->phase = ST_SUPERVISOR_RUNNING;
+    supervisor->watcher.started(supervisor->watcher.context, config->max_context);
 }
 
-static void take_loaded(supervised_worker *worker, const st_loaded_message *loaded) {
+static void take_loaded(st_supervised_worker *worker, const st_loaded_message *loaded) {
     st_supervisor *supervisor = worker->supervisor;
     worker->blocks = loaded->blocks;
-    if (pool_tokens(worker) < supervisor->config.max_context) {
+    if (pool_tokens(worker) < ST_MAX(supervisor->config.max_context, 1)) {
         st_error error;
         st_error_set(&error,
                      "max_context is %u, but its cache holds only %" PRIu64 " tokens; lower "
@@ -125,59 +63,40 @@ static void take_loaded(supervised_worker *worker, const st_loaded_message *load
         st_worker_process_kill(worker->process, error.message);
         return;
     }
-    worker->state = WORKER_LOADED;
+    worker->state = ST_WORKER_LOADED;
     worker->loaded_ms = uv_now(supervisor->loop);
     worker->stats.blocks_free = loaded->blocks;
     st_buf_clear(&worker->address);
     st_buf_append_str(&worker->address, loaded->address);
     snprintf(worker->backend, sizeof worker->backend, "%.*s", ST_STR_ARGS(loaded->backend));
-    for (uint32_t i = 0; i < supervisor->count; i++)
-        if (wants_link(worker, &supervisor->workers[i]))
-            snprintf(supervisor->transport, sizeof supervisor->transport, "%.*s",
-                     ST_STR_ARGS(loaded->transport));
+    snprintf(worker->transport, sizeof worker->transport, "%.*s", ST_STR_ARGS(loaded->transport));
+    st_worker_traits traits = {config_of(worker)->role, loaded->blocks, loaded->ttft_s,
+                               loaded->pace};
     st_log(ST_LOG_INFO, "w%u (%s) has loaded on %s, with %u blocks", worker->key.index,
-           st_role_name(worker->role), worker->backend, worker->blocks);
+           st_role_name(traits.role), worker->backend, worker->blocks);
 
-    st_dispatcher_worker_up(supervisor->dispatcher, worker->key, worker->role);
-    for (uint32_t i = 0; i < supervisor->count; i++)
-        connect_links(supervisor, &supervisor->workers[i]);
+    st_dispatcher_worker_up(supervisor->dispatcher, worker->key, traits);
+    st_links_open_needed(supervisor);
     finish_start_if_whole(supervisor);
 }
 
-static void take_link(supervised_worker *worker, const st_link_message *news) {
+static void take_link(st_supervised_worker *worker, st_link_message news) {
     st_supervisor *supervisor = worker->supervisor;
-    uint32_t from = worker->key.index, to = news->peer.index;
-    if (to >= supervisor->count || worker->links[to].state == LINK_DOWN ||
-        supervisor->workers[to].key.incarnation != news->peer.incarnation)
-        return; /* about an earlier life, or a link that it did not open */
-    worker_link *link = &worker->links[to];
-    st_dispatcher_set_link(supervisor->dispatcher, from, to, news->up);
-    if (news->up) {
-        *link = (worker_link){.state = LINK_UP};
+    st_error error;
+    if (st_links_take_news(worker, news, &error))
         finish_start_if_whole(supervisor);
-        return;
-    }
-    link->state = LINK_DOWN;
-    put_off(&link->retry, uv_now(supervisor->loop));
-    st_log(ST_LOG_WARNING, "the link from w%u to w%u is down", from, to);
-    if (supervisor->phase == STARTING && link->retry.failures == FIRST_LINK_TRIES) {
-        st_error error;
-        st_error_set(&error,
-                     "w%u cannot open a %s link to w%u; mend the cause that it logged above, or "
-                     "give the workers the role \"both\", which needs no link",
-                     from, supervisor->transport, to);
+    else if (supervisor->phase == ST_SUPERVISOR_STARTING)
         fail_start(supervisor, &error);
-    }
 }
 
 static void on_message(void *context, const st_message *message) {
-    supervised_worker *worker = context;
-    bool loaded = worker->state == WORKER_LOADED;
+    st_supervised_worker *worker = context;
+    bool loaded = worker->state == ST_WORKER_LOADED;
     if (message->type == ST_MESSAGE_REPORT && loaded) {
         worker->stats = message->report.stats;
         st_dispatcher_report(worker->supervisor->dispatcher, worker->key.index, &message->report);
     } else if (message->type == ST_MESSAGE_LINK && loaded) {
-        take_link(worker, &message->link);
+        take_link(worker, message->link);
     } else if (message->type == ST_MESSAGE_LOADED && !loaded) {
         take_loaded(worker, &message->loaded);
     } else {
@@ -190,88 +109,143 @@ static st_worker_stats with_counters_of(st_worker_stats stats, const st_worker_s
     stats.migrated_sequences += other->migrated_sequences;
     stats.migrated_blocks += other->migrated_blocks;
     stats.migrated_bytes += other->migrated_bytes;
+    stats.saved_blocks += other->saved_blocks;
+    stats.restored_blocks += other->restored_blocks;
     return stats;
 }
 
-static void drop_links(supervised_worker *lost) {
-    st_supervisor *supervisor = lost->supervisor;
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        supervised_worker *peer = &supervisor->workers[i];
-        lost->links[i] = peer->links[lost->key.index] = (worker_link){0};
-        if (peer->state == WORKER_LOADED && (wants_link(lost, peer) || wants_link(peer, lost)))
-            st_worker_process_send(
-                peer->process, &(st_message){.type = ST_MESSAGE_LINK, .link = {lost->key, false}});
-    }
-}
-
 static void on_lost(void *context) {
-    supervised_worker *worker = context;
+    st_supervised_worker *worker = context;
     st_supervisor *supervisor = worker->supervisor;
-    bool was_loaded = worker->state == WORKER_LOADED;
-    worker->state = WORKER_DOWN;
+    bool was_loaded = worker->state == ST_WORKER_LOADED;
+    worker->state = ST_WORKER_DOWN;
     worker->earlier = with_counters_of(worker->earlier, &worker->stats);
     worker->stats = (st_worker_stats){0};
     worker->blocks = 0;
-    if (!was_loaded || supervisor->phase == STOPPED)
+    worker->flushes_asked = 0;
+    if (!was_loaded || supervisor->phase == ST_SUPERVISOR_STOPPED)
         return;
     if (uv_now(supervisor->loop) - worker->loaded_ms >= STABLE_MS)
         worker->restart.failures = 0;
-    drop_links(worker);
+    st_links_drop(worker);
     st_dispatcher_worker_down(supervisor->dispatcher, worker->key.index);
+}
+
+static void update_draining(st_supervised_worker *worker) {
+    st_dispatcher_set_draining(worker->supervisor->dispatcher, worker->key.index,
+                               worker->draining || worker->restart_by_ms);
+}
+
+static void plan_restart(st_supervised_worker *worker, const char *why) {
+    if (worker->restart_by_ms) {
+        worker->restart_by_ms = 0;
+        worker->restart = (st_back_off){0};
+        update_draining(worker);
+        return;
+    }
+    uint64_t delay_ms = st_back_off_fail(&worker->restart, uv_now(worker->supervisor->loop));
+    st_log(ST_LOG_WARNING, "w%u is down, and restarts in %g s: %s", worker->key.index,
+           (double)delay_ms / 1000, why);
 }
 
 /* Restarting waits for this, and not for `lost`, so that the old process's memory is free. */
 static void on_ended(void *context, const char *why, bool crashed) {
-    (void)crashed;
-    supervised_worker *worker = context;
+    st_supervised_worker *worker = context;
     st_supervisor *supervisor = worker->supervisor;
     worker->process = NULL;
-    if (supervisor->phase == STARTING) {
+    if (supervisor->phase == ST_SUPERVISOR_STARTING) {
         st_error error;
         st_error_set(&error, "worker w%u failed to start: %s", worker->key.index, why);
         fail_start(supervisor, &error);
-    } else if (supervisor->phase == RUNNING) {
-        uint64_t delay_ms = put_off(&worker->restart, uv_now(supervisor->loop));
-        st_log(ST_LOG_WARNING, "w%u is down, and restarts in %g s: %s", worker->key.index,
-               (double)delay_ms / 1000, why);
+    } else if (supervisor->phase == ST_SUPERVISOR_RUNNING) {
+        plan_restart(worker, why);
+        st_dispatcher_worker_ended(supervisor->dispatcher, worker->key.index, why, crashed);
     }
 }
 
-static void start_worker(st_supervisor *supervisor, supervised_worker *worker) {
+static void start_worker(st_supervised_worker *worker) {
+    st_supervisor *supervisor = worker->supervisor;
     st_error error;
     worker->key.incarnation++;
-    worker->process = st_worker_process_start(
-        supervisor->loop, &supervisor->config, worker->key.index,
-        (st_worker_watcher){on_message, on_lost, on_ended, worker}, &error);
+    worker->process =
+        st_worker_process_start(supervisor->loop, &supervisor->config, worker->key.index,
+                                (st_worker_watcher){on_message, on_lost, on_ended, worker}, &error);
     if (!worker->process) {
         on_ended(worker, error.message, false);
         return;
     }
-    worker->state = WORKER_LOADING;
+    worker->state = ST_WORKER_LOADING;
     st_buf config = {0};
     st_config_write(&supervisor->config, &config);
     st_setup_message setup = {worker->key, st_buf_str(&config),
-                              st_str_from(supervisor->served->folder), supervisor->served->cache_key};
+                              st_str_from(supervisor->served->folder),
+                              supervisor->served->cache_key};
     st_worker_process_send(worker->process,
                            &(st_message){.type = ST_MESSAGE_SETUP, .setup = setup});
     st_buf_free(&config);
 }
 
-static void on_tick(uv_timer_t *timer) {
-    st_supervisor *supervisor = timer->data;
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        supervised_worker *worker = &supervisor->workers[i];
-        if (supervisor->phase == RUNNING && !worker->process &&
-            uv_now(supervisor->loop) >= worker->restart.due_ms)
-            start_worker(supervisor, worker);
-        connect_links(supervisor, worker);
-    }
-    st_dispatcher_check_time(supervisor->dispatcher);
+static bool is_empty(const st_supervised_worker *worker) {
+    const st_router *router = router_of(worker->supervisor);
+    return st_router_worker(router, worker->key.index)->load.sequences == 0 &&
+           worker->stats.running + worker->stats.waiting + worker->stats.blocks_used == 0;
 }
 
-static void send_to_worker(void *context, uint32_t worker, const st_message *message) {
-    const st_supervisor *supervisor = context;
-    st_worker_process_send(supervisor->workers[worker].process, message);
+/* With nowhere to go, sequences lose least by waiting out the restart at once. */
+static void stop_if_asked_and_ready(st_supervised_worker *worker) {
+    const st_supervisor *supervisor = worker->supervisor;
+    if (worker->state == ST_WORKER_LOADED && worker->restart_by_ms &&
+        (is_empty(worker) || !st_dispatcher_has_workers(supervisor->dispatcher) ||
+         uv_now(supervisor->loop) >= worker->restart_by_ms))
+        st_worker_process_stop(worker->process);
+}
+
+static void rebalance(st_supervisor *supervisor) {
+    st_role_change change = st_rebalancer_observe(supervisor->rebalancer, router_of(supervisor),
+                                                  st_clock_monotonic_s());
+    if (change.worker == ST_NO_WORKER)
+        return;
+    st_log(ST_LOG_INFO, "rebalancing: the %s pool is nearly full, and the other can spare w%u",
+           st_role_name(change.role), change.worker);
+    st_supervisor_set_role(supervisor, change.worker, change.role);
+}
+
+static void on_tick(uv_timer_t *timer) {
+    st_supervisor *supervisor = timer->data;
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        st_supervised_worker *worker = supervisor->workers.items[i];
+        stop_if_asked_and_ready(worker);
+        if (supervisor->phase == ST_SUPERVISOR_RUNNING && !worker->process &&
+            uv_now(supervisor->loop) >= worker->restart.due_ms)
+            start_worker(worker);
+    }
+    st_links_open_needed(supervisor);
+    st_dispatcher_check_time(supervisor->dispatcher);
+    if (supervisor->rebalancer)
+        rebalance(supervisor);
+}
+
+static void send_to_worker(void *context, uint32_t index, const st_message *message) {
+    const st_supervised_worker *worker = ((const st_supervisor *)context)->workers.items[index];
+    if (worker->state == ST_WORKER_LOADED) /* at shutdown, the dispatcher is not told who left */
+        st_worker_process_send(worker->process, message);
+}
+
+static void link_workers(void *context, uint32_t from, uint32_t to) {
+    st_links_open(context, from, to);
+}
+
+/* The config's devices are borrowed. */
+static void add_worker(st_supervisor *supervisor, st_worker_config config) {
+    uint32_t index = st_dispatcher_add_worker(supervisor->dispatcher);
+    st_config *all = &supervisor->config;
+    all->workers = st_grow(all->workers, &supervisor->config_capacity, index + 1, sizeof config);
+    all->workers[all->worker_count++] = config;
+    st_supervised_worker *worker = st_alloc(1, sizeof *worker);
+    *worker = (st_supervised_worker){.supervisor = supervisor,
+                                     .key.index = index,
+                                     .pairs = st_alloc(index, sizeof *worker->pairs)};
+    ST_PUSH(&supervisor->workers, worker);
 }
 
 st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
@@ -282,18 +256,14 @@ st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
         .config = *config,
         .served = served,
         .watcher = watcher,
-        .dispatcher =
-            st_dispatcher_create(config, served, (st_worker_sender){send_to_worker, supervisor}),
-        .workers = st_alloc(config->worker_count, sizeof(supervised_worker)),
-        .count = config->worker_count,
+        .dispatcher = st_dispatcher_create(
+            config, served, (st_worker_sender){send_to_worker, link_workers, supervisor}),
         .transport = "none",
     };
-    for (uint32_t i = 0; i < supervisor->count; i++)
-        supervisor->workers[i] =
-            (supervised_worker){.supervisor = supervisor,
-                                .key.index = i,
-                                .role = config->workers[i].role,
-                                .links = st_alloc(supervisor->count, sizeof(worker_link))};
+    supervisor->config.workers = NULL;
+    supervisor->config.worker_count = 0;
+    for (uint32_t i = 0; i < config->worker_count; i++)
+        add_worker(supervisor, config->workers[i]);
     uv_timer_init(loop, &supervisor->timer);
     supervisor->timer.data = supervisor;
     return supervisor;
@@ -302,29 +272,35 @@ st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
 void st_supervisor_start(st_supervisor *supervisor) {
     st_shared_gpu_warn(&supervisor->config);
     uv_timer_start(&supervisor->timer, on_tick, TICK_MS, TICK_MS);
-    for (uint32_t i = 0; supervisor->phase == STARTING && i < supervisor->count; i++)
-        start_worker(supervisor, &supervisor->workers[i]);
+    for (uint32_t i = 0; i < supervisor->workers.count; i++)
+        if (supervisor->phase == ST_SUPERVISOR_STARTING)
+            start_worker(supervisor->workers.items[i]);
 }
 
 void st_supervisor_stop(st_supervisor *supervisor) {
-    supervisor->phase = STOPPED;
+    supervisor->phase = ST_SUPERVISOR_STOPPED;
     uv_close((uv_handle_t *)&supervisor->timer, NULL);
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        supervised_worker *worker = &supervisor->workers[i];
-        if (worker->state == WORKER_LOADING)
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        st_supervised_worker *worker = supervisor->workers.items[i];
+        if (worker->state == ST_WORKER_LOADING)
             st_worker_process_kill(worker->process, "it was not needed");
-        else if (worker->state == WORKER_LOADED)
+        else if (worker->state == ST_WORKER_LOADED)
             st_worker_process_stop(worker->process);
     }
 }
 
 void st_supervisor_free(st_supervisor *supervisor) {
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        st_buf_free(&supervisor->workers[i].address);
-        free(supervisor->workers[i].links);
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        st_supervised_worker *worker = supervisor->workers.items[i];
+        st_buf_free(&worker->address);
+        free(worker->pairs);
+        free(worker);
     }
+    if (supervisor->rebalancer)
+        st_rebalancer_free(supervisor->rebalancer);
     st_dispatcher_free(supervisor->dispatcher);
-    free(supervisor->workers);
+    free(supervisor->workers.items);
+    free(supervisor->config.workers);
     free(supervisor);
 }
 
@@ -332,27 +308,25 @@ st_dispatcher *st_supervisor_dispatcher(const st_supervisor *supervisor) {
     return supervisor->dispatcher;
 }
 
-/* Of a link's two ends, it is the one that loaded last that is not ready without it. */
-static bool is_connecting(const st_supervisor *supervisor, const supervised_worker *worker) {
-    for (uint32_t i = 0; i < supervisor->count; i++) {
-        const supervised_worker *peer = &supervisor->workers[i];
-        if (worker->loaded_ms >= peer->loaded_ms &&
-            (worker->links[i].state == LINK_CONNECTING ||
-             peer->links[worker->key.index].state == LINK_CONNECTING))
-            return true;
-    }
-    return false;
+uint32_t st_supervisor_worker_count(const st_supervisor *supervisor) {
+    return (uint32_t)supervisor->workers.count;
+}
+
+static const char *state_of(const st_supervised_worker *worker) {
+    if (worker->state != ST_WORKER_LOADED)
+        return worker->state == ST_WORKER_DOWN ? "down" : "starting";
+    if (worker->draining || worker->restart_by_ms)
+        return is_empty(worker) && !worker->restart_by_ms ? "drained" : "draining";
+    return st_links_are_awaited(worker) ? "starting" : "ready";
 }
 
 st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t worker) {
-    const supervised_worker *self = &supervisor->workers[worker];
-    const char *state = self->state == WORKER_DOWN ? "down" : "starting";
-    if (self->state == WORKER_LOADED && !is_connecting(supervisor, self))
-        state = "ready";
+    const st_supervised_worker *self = supervisor->workers.items[worker];
     const int *pids = NULL;
     uint32_t pid_count = self->process ? st_worker_process_ids(self->process, &pids) : 0;
     return (st_worker_status){
-        .state = state,
+        .config = config_of(self),
+        .state = state_of(self),
         .backend = self->backend[0] ? self->backend : NULL,
         .pids = pids,
         .pid_count = pid_count,
@@ -364,4 +338,50 @@ st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t 
 
 const char *st_supervisor_transport(const st_supervisor *supervisor) {
     return supervisor->transport;
+}
+
+void st_supervisor_drain(st_supervisor *supervisor, uint32_t worker) {
+    st_log(ST_LOG_INFO, "draining w%u, as asked", worker);
+    supervisor->workers.items[worker]->draining = true;
+    update_draining(supervisor->workers.items[worker]);
+}
+
+void st_supervisor_resume(st_supervisor *supervisor, uint32_t worker) {
+    st_log(ST_LOG_INFO, "resuming w%u, as asked", worker);
+    supervisor->workers.items[worker]->draining = false;
+    update_draining(supervisor->workers.items[worker]);
+}
+
+void st_supervisor_restart(st_supervisor *supervisor, uint32_t worker) {
+    st_supervised_worker *self = supervisor->workers.items[worker];
+    st_log(ST_LOG_INFO, "restarting w%u, as asked", worker);
+    self->draining = false;
+    self->restart = (st_back_off){0};
+    if (self->state == ST_WORKER_LOADED && !self->restart_by_ms)
+        self->restart_by_ms = uv_now(supervisor->loop) + RESTART_DRAIN_MS;
+    update_draining(self);
+    stop_if_asked_and_ready(self);
+}
+
+void st_supervisor_set_role(st_supervisor *supervisor, uint32_t worker, st_role role) {
+    st_log(ST_LOG_INFO, "w%u now has the role %s", worker, st_role_name(role));
+    config_of(supervisor->workers.items[worker])->role = role;
+    st_dispatcher_set_role(supervisor->dispatcher, worker, role);
+    st_links_open_needed(supervisor);
+}
+
+void st_supervisor_flush(st_supervisor *supervisor) {
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        st_supervised_worker *worker = supervisor->workers.items[i];
+        worker->flushes_asked += worker->state == ST_WORKER_LOADED;
+        send_to_worker(supervisor, i, &(st_message){.type = ST_MESSAGE_FLUSH});
+    }
+}
+
+bool st_supervisor_is_flushing(const st_supervisor *supervisor) {
+    for (uint32_t i = 0; i < supervisor->workers.count; i++)
+        if (supervisor->workers.items[i]->stats.flushes <
+            supervisor->workers.items[i]->flushes_asked)
+            return true;
+    return false;
 }

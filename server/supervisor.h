@@ -1,5 +1,6 @@
-/* Keeps the configured workers running and linked: starts them, connects each prefill worker to
- * each worker that decodes, restarts the dead, and tells the dispatcher of all of it. */
+/* Keeps the workers running and linked: starts them, links each prefill worker to each worker that
+ * decodes, restarts the dead, makes the changes that an operator or the rebalancer asks for, and
+ * tells the dispatcher of all of it. */
 #pragma once
 
 #include <uv.h>
@@ -16,9 +17,10 @@ typedef struct {
 } st_supervisor_watcher;
 
 typedef struct {
-    const char *state;   /* "starting", "ready" or "down" */
-    const char *backend; /* NULL until it has first loaded */
-    const int *pids;     /* one a rank, or none while it has no processes */
+    const st_worker_config *config; /* with its present role */
+    const char *state;              /* "starting", "ready", "draining", "drained" or "down" */
+    const char *backend;            /* NULL until it has first loaded */
+    const int *pids;                /* one a rank, or none while it has no processes */
     uint32_t pid_count;
     uint32_t blocks, restarts;
     st_worker_stats stats; /* the counters include its earlier lives */
@@ -33,6 +35,17 @@ void st_supervisor_stop(st_supervisor *supervisor);
 void st_supervisor_free(st_supervisor *supervisor);
 
 st_dispatcher *st_supervisor_dispatcher(const st_supervisor *supervisor);
+uint32_t st_supervisor_worker_count(const st_supervisor *supervisor);
 st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t worker);
 /* What carries blocks between workers: "nccl", "socket" or "none". */
 const char *st_supervisor_transport(const st_supervisor *supervisor);
+
+/* Live changes, once it has started. None loses a request, and each may be repeated. */
+void st_supervisor_drain(st_supervisor *supervisor, uint32_t worker);
+void st_supervisor_resume(st_supervisor *supervisor, uint32_t worker);
+/* Drains the worker first if another can take its sequences. It comes back resumed. */
+void st_supervisor_restart(st_supervisor *supervisor, uint32_t worker);
+void st_supervisor_set_role(st_supervisor *supervisor, uint32_t worker, st_role role);
+/* Has every worker drop its unreferenced blocks; and whether one has yet to. */
+void st_supervisor_flush(st_supervisor *supervisor);
+bool st_supervisor_is_flushing(const st_supervisor *supervisor);

@@ -68,6 +68,15 @@ bool st_client_open(st_client *client, const char *url, const char *key_file, st
     return !key_file || client->authorization;
 }
 
+char *st_client_path(const char *before, const char *word, const char *after) {
+    st_buf path = {0};
+    st_buf_puts(&path, before);
+    for (const unsigned char *c = (const unsigned char *)word; *c; c++)
+        st_buf_printf(&path, isalnum(*c) || *c == '-' || *c == '_' ? "%c" : "%%%02X", *c);
+    st_buf_puts(&path, after);
+    return path.data;
+}
+
 void st_client_close(st_client *client) {
     free(client->url);
     free(client->authorization);

@@ -32,5 +32,8 @@ typedef struct {
     void *context;
 } st_call;
 
+/* A path with a user's word, escaped, between two literal parts. Release it with free(). */
+char *st_client_path(const char *before, const char *word, const char *after);
+
 /* An error object from the server never reaches `on_reply`: its message goes to `error`. */
 st_exit st_client_call(const st_client *client, const st_call *call, st_error *error);

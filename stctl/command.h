@@ -1,4 +1,4 @@
-/* What a command of stctl is. Each has a file of its own and a line in main.c's list. */
+/* What a command of stctl is. Each has a line in main.c's list. */
 #pragma once
 
 #include "base/flags.h"
@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    const char *operand; /* what the usage line calls it; NULL for none */
+    const char *operand; /* what the usage line calls it, or both of them; NULL for none */
     const char *summary;
     const char *help; /* its own flags and an example */
     const st_flag *flags;
@@ -30,4 +30,6 @@ typedef struct {
     st_exit (*run)(const st_invocation *invocation, st_error *error);
 } st_command;
 
-extern const st_command ST_COMMAND_STATUS, ST_COMMAND_GENERATE;
+extern const st_command ST_COMMAND_STATUS, ST_COMMAND_GENERATE, ST_COMMAND_REQUESTS,
+    ST_COMMAND_CANCEL, ST_COMMAND_DRAIN, ST_COMMAND_RESUME, ST_COMMAND_RESTART, ST_COMMAND_ROLE,
+    ST_COMMAND_CACHE;

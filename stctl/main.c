@@ -8,7 +8,11 @@
 
 #define DEFAULT_URL "http://127.0.0.1:8000"
 
-static const st_command *const COMMANDS[] = {&ST_COMMAND_STATUS, &ST_COMMAND_GENERATE};
+static const st_command *const COMMANDS[] = {
+    &ST_COMMAND_STATUS,  &ST_COMMAND_GENERATE, &ST_COMMAND_REQUESTS,
+    &ST_COMMAND_CANCEL,  &ST_COMMAND_DRAIN,    &ST_COMMAND_RESUME,
+    &ST_COMMAND_RESTART, &ST_COMMAND_ROLE,     &ST_COMMAND_CACHE,
+};
 static const st_flag COMMON_FLAGS[] = {ST_COMMON_FLAGS};
 static const char COMMON_HELP[] =
     "  --url URL        the server (STCTL_URL, or else " DEFAULT_URL ")\n"
@@ -63,6 +67,8 @@ static bool check_operands(const st_command *command, const st_arguments *given,
     if (!command->operand)
         return count == 0 || st_fail(error, "%s takes no argument, but was given \"%s\"",
                                      command->name, given->words.items[1]);
+    if (strchr(command->operand, ' '))
+        return count == 2 || st_fail(error, "%s takes %s", command->name, command->operand);
     return count == 1 || st_fail(error, "%s takes one %s, in quotes if it has spaces",
                                  command->name, command->operand);
 }

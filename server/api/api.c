@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "server/api/admin.h"
+
 bool st_api_is_open(const st_api *api, st_failure *failure) {
     if (api->phase == ST_API_STARTING)
         return st_refuse(failure, 503, "not_ready", NULL,
@@ -21,7 +23,7 @@ static bool is_ready(const st_api *api, st_failure *failure) {
     return st_api_is_open(api, failure) &&
            (st_dispatcher_has_workers(st_supervisor_dispatcher(api->supervisor)) ||
             st_refuse(failure, 503, "not_ready", NULL,
-                      "every worker is down or restarting; the server's log says why"));
+                      "every worker is down, restarting or drained; `stctl status` shows which"));
 }
 
 static void ready(st_api *api, st_http_exchange *exchange) {
@@ -44,6 +46,10 @@ static const api_route ROUTES[] = {
     {"GET", "/health", ST_ACCESS_OPEN, health},
     {"GET", "/ready", ST_ACCESS_OPEN, ready},
     {"GET", "/admin/status", ST_ACCESS_API, st_api_status},
+    {"GET", "/admin/requests", ST_ACCESS_API, st_api_requests},
+    {"POST", "/admin/requests/{id}/cancel", ST_ACCESS_ADMIN, st_api_cancel},
+    {"POST", "/admin/workers/{id}/resume", ST_ACCESS_ADMIN, st_api_resume},
+    {"POST", "/admin/workers/{id}/role", ST_ACCESS_ADMIN, st_api_role},
 };
 
 static void refuse_path(st_http_exchange *exchange) {

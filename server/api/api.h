@@ -24,4 +24,3 @@ st_str st_api_path_parameter(const st_http_exchange *exchange);
 bool st_api_is_open(const st_api *api, st_failure *failure);
 
 void st_api_generate(st_api *api, st_http_exchange *exchange);
-void st_api_status(st_api *api, st_http_exchange *exchange);

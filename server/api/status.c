@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "base/version.h"
-#include "server/api/api.h"
+#include "server/api/admin.h"
 
 static void write_devices(st_buf *out, const st_worker_config *config) {
     st_buf_puts(out, ",\"devices\":[");
@@ -17,8 +17,8 @@ static void write_devices(st_buf *out, const st_worker_config *config) {
     st_buf_puts(out, "]");
 }
 
-static void write_worker(st_buf *out, uint32_t index, const st_worker_config *config,
-                         const st_worker_status *status) {
+void st_api_write_worker(st_buf *out, uint32_t index, const st_worker_status *status) {
+    const st_worker_config *config = status->config;
     const st_worker_stats *stats = &status->stats;
     st_buf_printf(out, "{\"id\":\"w%u\",\"role\":\"%s\",\"state\":\"%s\",\"backend\":", index,
                   st_role_name(config->role), status->state);
@@ -32,6 +32,11 @@ static void write_worker(st_buf *out, uint32_t index, const st_worker_config *co
         st_buf_printf(out, "%s%d", i ? "," : "", status->pids[i]);
     st_buf_printf(out, "],\"blocks\":{\"total\":%u,\"free\":%u,\"cached\":%u,\"used\":%u}",
                   status->blocks, stats->blocks_free, stats->blocks_cached, stats->blocks_used);
+    st_buf_printf(out,
+                  ",\"host_blocks\":{\"total\":%u,\"cached\":%u,\"saved\":%" PRIu64
+                  ",\"restored\":%" PRIu64 "}",
+                  stats->host_blocks, stats->host_blocks_cached, stats->saved_blocks,
+                  stats->restored_blocks);
     st_buf_printf(out, ",\"requests\":{\"running\":%u,\"waiting\":%u}", stats->running,
                   stats->waiting);
     st_buf_printf(out, ",\"preemptions\":%" PRIu64 ",\"restarts\":%u}", stats->preemptions,
@@ -44,10 +49,10 @@ void st_api_status(st_api *api, st_http_exchange *exchange) {
     st_json_write_string(&out, st_str_from(api->config->served_name));
     st_buf_puts(&out, ",\"version\":\"" ST_VERSION "\",\"workers\":[");
     uint64_t sequences = 0, blocks = 0, bytes = 0;
-    for (uint32_t i = 0; api->supervisor && i < api->config->worker_count; i++) {
+    for (uint32_t i = 0; api->supervisor && i < st_supervisor_worker_count(api->supervisor); i++) {
         st_worker_status status = st_supervisor_worker(api->supervisor, i);
         st_buf_puts(&out, i ? "," : "");
-        write_worker(&out, i, &api->config->workers[i], &status);
+        st_api_write_worker(&out, i, &status);
         sequences += status.stats.migrated_sequences;
         blocks += status.stats.migrated_blocks;
         bytes += status.stats.migrated_bytes;

@@ -1,0 +1,66 @@
+/* What the supervisor's two halves share: supervisor.c has workers' lives, and links.c the links
+ * between them. */
+#pragma once
+
+#include "scheduler/rebalancer.h"
+#include "server/back_off.h"
+#include "server/supervisor.h"
+#include "server/worker_process.h"
+
+typedef struct {
+    enum { ST_PAIR_APART, ST_PAIR_CONNECTING, ST_PAIR_LINKED } state;
+    uint32_t dialler; /* the end that was told to connect, and whose word on it counts */
+    st_back_off retry;
+} st_worker_pair;
+
+typedef struct {
+    st_supervisor *supervisor;
+    st_worker_key key;
+    st_worker_process *process; /* NULL between lives */
+    enum { ST_WORKER_DOWN, ST_WORKER_LOADING, ST_WORKER_LOADED } state;
+    uint64_t loaded_ms;
+    st_back_off restart;
+    bool draining;          /* until it is resumed or restarted on request */
+    uint64_t restart_by_ms; /* 0 unless a restart has been asked for */
+    char backend[16], transport[16];
+    st_buf address;
+    uint32_t blocks;
+    uint64_t flushes_asked;
+    st_worker_stats stats, earlier; /* of this life, and the counters of those before it */
+    st_worker_pair *pairs;          /* with each worker before it */
+} st_supervised_worker;
+
+struct st_supervisor {
+    uv_loop_t *loop;
+    /* A shallow copy, but for its workers, whose roles are the present ones. Its max_context is
+     * resolved once all have loaded. */
+    st_config config;
+    size_t config_capacity;
+    const st_served_model *served;
+    st_supervisor_watcher watcher;
+    st_dispatcher *dispatcher;
+    st_rebalancer *rebalancer; /* NULL unless it is running and the config asks for one */
+    ST_VECTOR(st_supervised_worker *) workers;
+    uv_timer_t timer;
+    enum {
+        ST_SUPERVISOR_STARTING,
+        ST_SUPERVISOR_RUNNING,
+        ST_SUPERVISOR_FAILED,
+        ST_SUPERVISOR_STOPPED
+    } phase;
+    char transport[16];
+};
+
+/* Has a link opened between two workers, unless there is one or it is too soon to try again. */
+void st_links_open(st_supervisor *supervisor, uint32_t from, uint32_t to);
+/* The same for every link that the workers' roles call for. */
+void st_links_open_needed(st_supervisor *supervisor);
+/* Whether the links that start-up waits for are all up. */
+bool st_links_are_whole(const st_supervisor *supervisor);
+/* Whether this worker is new to a peer that it needs, and their link is still being opened. */
+bool st_links_are_awaited(const st_supervised_worker *worker);
+
+/* Takes a worker's word on a link. False if the link has failed so often that start-up should. */
+bool st_links_take_news(st_supervised_worker *worker, st_link_message news, st_error *error);
+/* Tells the peers of a worker that has been lost. */
+void st_links_drop(st_supervised_worker *lost);
