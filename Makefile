@@ -25,6 +25,9 @@ make fuzz-X   Run the fuzz target tests/fuzz/X.c for FUZZ_SECONDS=600
 make format   Format the sources
 make bench    Time the server beside PyTorch on a GPU; ARGS=--help lists the options
 make bundle   Copy the programs and their libraries to $(BUILD)/bundle, for another machine
+make install  Install under PREFIX (/usr/local), within DESTDIR
+make dist     Make a relocatable tarball in $(BUILD)/dist; `make deb` makes a Debian package
+make matrix   Compile with each supported toolkit, card and compiler
 make clean    Remove what was built, and keep what was downloaded
 
 CUDA=0 leaves CUDA out, CUDA_ARCH="80 90" names the cards, BUILD= moves the output and V=1 shows
@@ -52,7 +55,10 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 COMPILE = $(CC) $(C_OPTIONS) $(CUDA_INCLUDES) $(WARNINGS) $(SANITIZE) $(CPPFLAGS) $(CFLAGS)
 # The old kind of rpath also serves the libraries' own needs, which `make bundle` relies on.
 LINK = $(CC) -pthread $(SANITIZE) $(LDFLAGS) -Wl,--as-needed,--disable-new-dtags,-rpath,'$$ORIGIN/lib'
-LIBS = -L$(DEPS)/lib -luv -lllhttp -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto $(CUDA_LIBS) -lm -ldl
+# Libraries that were unpacked, not installed, are also found there at run time.
+UNPACKED = $(shell ls $(DEPS)/lib/*.so.* >/dev/null 2>&1 && echo -Wl,-rpath,$(abspath $(DEPS))/lib)
+LIBS = -L$(DEPS)/lib $(UNPACKED) -luv -lllhttp -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto \
+    $(CUDA_LIBS) -lm -ldl
 
 say = $(if $(filter 1,$(V)),,@echo '$(1) $(2)';)
 quote = '$(subst ','\'',$(1))'
@@ -62,7 +68,7 @@ archives = $(patsubst %,$(BUILD)/lib/%.a,$(1))
 # Writes a line to the target only if it differs, so that a change of flags rebuilds what it must.
 record = mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call quote,$(1)) >$@
 
-include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk
+include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk mk/package.mk
 
 $(BUILD)/flags/c: FORCE
 	@$(call record,$(COMPILE) $(LDFLAGS))
@@ -111,4 +117,4 @@ $(BUILD)/bundle/%: $(BUILD)/% tools/bundle.sh
 	$(call say,bundle,$@) tools/bundle.sh $< $@
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize fuzz bundle stserve stctl bench-kernels)
+	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize fuzz bundle man dist stserve stctl bench-kernels)

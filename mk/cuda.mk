@@ -14,9 +14,16 @@ endif
 ifeq ($(CUDA),1)
 CUDA_ARCH ?= $(or $(LOCAL_ARCH),80 90)
 CUDA_ROOT := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(shell command -v $(NVCC))))..))
-CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,\
-    $(if $(NCCL_HOME),$(NCCL_HOME)/include) $(CUDA_ROOT)/include))
-CUDA_LIBS := -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib -lcudart_static -lstdc++ -lrt
+# conda's toolkits keep their headers and libraries under targets/.
+CUDA_FOLDERS := $(wildcard $(CUDA_ROOT)/targets/$(shell uname -m)-linux) $(CUDA_ROOT)
+NCCL_HEADER := $(firstword $(wildcard $(addsuffix /include/nccl.h,$(NCCL_HOME) $(CUDA_FOLDERS) /usr \
+    /usr/local /usr/local/nccl $(CONDA_PREFIX) \
+    $(addsuffix /lib/python3*/site-packages/nvidia/nccl,$(VIRTUAL_ENV) $(CONDA_PREFIX) ~/.local))))
+# nccl.h is linked into a folder of its own, since its neighbours may be another toolkit's headers.
+CUDA_INCLUDES := $(addprefix -isystem ,$(BUILD)/nccl \
+    $(filter-out /usr/include,$(firstword $(CUDA_FOLDERS))/include))
+CUDA_LIBS := $(addprefix -L,$(wildcard $(CUDA_FOLDERS:=/lib64) $(firstword $(CUDA_FOLDERS))/lib)) \
+    -lcudart_static -lstdc++ -lrt
 CUDA_SOURCES := $(filter-out %/absent.c,$(call find,kernels/cuda,-name '*.cu' -o -name '*.c'))
 else
 CUDA_SOURCES := kernels/cuda/absent.c
@@ -32,13 +39,14 @@ $(BUILD)/obj/kernels/cuda/sm90/%.o: private GENCODE = -gencode arch=compute_90a,
 
 # Implicit 16-bit arithmetic is switched off: which overloads exist varies with toolkit and card.
 NVCCFLAGS ?= -O3 -lineinfo
-COMPILE_CUDA = $(NVCC) -std=c++17 -I. $(CUDA_INCLUDES) -Xcompiler -Wall,-Wextra $(NVCCFLAGS) \
+COMPILE_CUDA = $(NVCC) -std=c++17 -I. $(CUDA_INCLUDES) -Xcompiler -Wall,-Wextra,-Wno-psabi $(NVCCFLAGS) \
     $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror) \
     -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF2_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
     -D__CUDA_NO_BFLOAT16_OPERATORS__ -D__CUDA_NO_BFLOAT162_OPERATORS__ \
     -D__CUDA_NO_BFLOAT16_CONVERSIONS__
 
 $(BUILD)/flags/cuda: FORCE | $(DEPS)/build.ok
+	@mkdir -p $(BUILD)/nccl && $(if $(NCCL_HEADER),ln -sf $(abspath $(NCCL_HEADER)) $(BUILD)/nccl/,:)
 	@echo $(call quote,$(COMPILE_CUDA) $(GENCODE)) | cmp -s - $@ || \
 	    tools/check-cuda.sh '$(NVCC)' '$(ARCHS)' $(CUDA_INCLUDES)
 	@$(call record,$(COMPILE_CUDA) $(GENCODE))

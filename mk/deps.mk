@@ -5,8 +5,18 @@ $(DEPS)/%.ok: tools/get-packages.sh tools/get-llhttp.sh
 	@CC=$(call quote,$(CC) $(CPPFLAGS)) tools/get-packages.sh $* $(DEPS)
 	@touch $@
 
+# Unpacks every library that the build needs, installed or not, for a machine with no network.
+.PHONY: deps
+deps: $(DEPS)/build.ok
+	tools/unpack-packages.sh $(DEPS) libuv1-dev libcjson-dev libpcre2-dev libutf8proc-dev \
+	    libcurl4-openssl-dev libssl-dev
+
+# Without root, pip may have come as a wheel, which can install itself.
 $(VENV)/bin/pip: | $(DEPS)/python.ok
-	$(call say,venv,$(VENV)) python3 -m venv $(VENV)
+	$(call say,venv,$(VENV)) if wheel=$$(ls $(DEPS)/share/pip-*.whl 2>/dev/null); then \
+	    python3 -m venv --without-pip $(VENV) && \
+	    $(VENV)/bin/python $$wheel/pip install --quiet --no-index $$wheel; \
+	else python3 -m venv $(VENV); fi
 
 # Installs tests/requirements/NAME.txt, one at a time since pip takes no lock of its own.
 $(VENV)/%.ok: tests/requirements/%.txt | $(VENV)/bin/pip

@@ -1,7 +1,7 @@
 # Every check of the sources, over the whole tree or over FILES.
 .PHONY: lint lint-all lint-format lint-includes lint-shell lint-python format
 
-FILES ?= $(call find,$(FOLDERS) bench tests tools .ci,-type f)
+FILES ?= $(call find,$(FOLDERS) bench tests tools packaging deploy .ci,-type f)
 C_LIKE_FILES := $(filter %.c %.h %.cu %.cuh,$(FILES))
 PYTHON_FILES := $(filter %.py,$(FILES))
 SHELL_FILES := $(filter %.sh .ci/run,$(FILES))

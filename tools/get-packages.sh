@@ -1,7 +1,7 @@
 #!/bin/sh
-# Usage: get-packages.sh build|test|python|lint|fuzz DEPS_FOLDER
+# Usage: get-packages.sh build|test|python|lint|fuzz|clang|aarch64 DEPS_FOLDER
 # Looks for each thing that the group needs. Installs the missing ones with apt, as root or through
-# sudo; where it cannot, it says what to install.
+# sudo. Failing that it unpacks libraries into the folder, and says which programs to install.
 set -eu
 group=$1
 deps=$2
@@ -14,7 +14,7 @@ need_command() {
 need_header() {
     # shellcheck disable=SC2086 # CC may hold flags
     printf '#define PCRE2_CODE_UNIT_WIDTH 8\n#include <%s>\n' "$1" |
-        ${CC:-cc} -E -x c - >/dev/null 2>&1 || missing="$missing $2"
+        ${CC:-cc} -isystem "$deps/include" -E -x c - >/dev/null 2>&1 || missing="$missing $2"
 }
 
 look() {
@@ -39,12 +39,21 @@ look() {
         need_header criterion/criterion.h libcriterion-dev
         ;;
     python)
-        python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
+        python3 -c 'import ensurepip' 2>/dev/null ||
+            { command -v python3 && ls "$deps"/share/pip-*.whl; } >/dev/null 2>&1 ||
+            missing="$missing python3-venv"
         ;;
     lint)
         need_command clang-format clang-format
         need_command clang-tidy clang-tidy
         need_command shellcheck shellcheck
+        ;;
+    clang)
+        need_command clang clang
+        ;;
+    aarch64)
+        need_command aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
+        [ -e /usr/aarch64-linux-gnu/include/stdio.h ] || missing="$missing libc6-dev-arm64-cross"
         ;;
     fuzz)
         need_command clang clang
@@ -68,18 +77,40 @@ give_up() {
 }
 
 install_missing() {
-    command -v apt-get >/dev/null || give_up "this system has no apt"
-    set -- env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120
-    if [ "$(id -u)" -ne 0 ]; then
-        command -v sudo >/dev/null || give_up "installing them needs root"
-        set -- sudo "$@"
-    fi
     echo "Installing$missing"
+    set -- "$@" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120
     # One unreachable source fails the update, though the others may hold all that is needed.
     "$@" update || echo "apt could not update every source; trying with what it has" >&2
     # shellcheck disable=SC2086 # a list of names
     "$@" install --yes --no-install-recommends $missing >"$deps/apt.log" ||
         give_up "apt could not install them (see $deps/apt.log)"
+}
+
+unpack_missing() {
+    for name in $missing; do
+        case $name in
+        libc6-dev | libclang*) give_up "installing them needs root" ;;
+        lib*-dev) set -- "$@" "$name" ;;
+        python3-venv)
+            command -v python3 >/dev/null || give_up "installing them needs root"
+            set -- "$@" python3-pip-whl
+            ;;
+        *) give_up "installing them needs root" ;;
+        esac
+    done
+    echo "Unpacking $* into $deps"
+    "$(dirname "$0")/unpack-packages.sh" "$deps" "$@" || give_up "they could not be fetched"
+}
+
+get_missing() {
+    command -v apt-get >/dev/null || give_up "this system has no apt"
+    if [ "$(id -u)" -eq 0 ]; then
+        install_missing
+    elif command -v sudo >/dev/null && sudo true; then
+        install_missing sudo
+    else
+        unpack_missing
+    fi
 }
 
 # make may ask for several groups at once, and apt serves one.
@@ -89,7 +120,7 @@ flock 9
 
 look
 if [ -n "$missing" ]; then
-    install_missing
+    get_missing
     look
     [ -z "$missing" ] || give_up "they are still not found after installing them"
 fi

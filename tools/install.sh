@@ -1,0 +1,30 @@
+#!/bin/sh
+# Usage: install.sh BUILD_FOLDER PREFIX
+# Lays the built programs and the manual out under the prefix, which can then be moved as a whole.
+set -eu
+build=$1
+prefix=$2
+doc=$prefix/share/doc/stserve
+umask 022
+
+if ! mkdir -p "$prefix/bin" "$prefix/share/man/man1" "$prefix/lib" "$doc" || [ ! -w "$prefix/bin" ]; then
+    echo "Cannot write to $prefix. Run this as root, or choose another place with PREFIX=." >&2
+    exit 1
+fi
+# A running server keeps the files that it has open, so they are replaced and not overwritten.
+rm -rf "$prefix/lib/stserve"
+for program in stserve stctl; do
+    "$(dirname "$0")/bundle.sh" "$build/$program" "$prefix/lib/stserve/$program"
+    ln -sf "../lib/stserve/$program" "$prefix/bin/$program"
+    cp "$build/man/$program.1" "$prefix/share/man/man1/"
+done
+cp -R README.md LICENSE docs configs "$doc/"
+
+# The bundled libraries' licences travel with them.
+mkdir -p "$doc/licences"
+for name in libuv1 libuv1t64 libcjson1 libpcre2-8-0 libutf8proc2 libutf8proc3; do
+    [ ! -e "/usr/share/doc/$name/copyright" ] || cp "/usr/share/doc/$name/copyright" "$doc/licences/$name"
+done
+for file in "${DEPS:-build/deps}"/share/*.copyright; do
+    [ ! -e "$file" ] || cp "$file" "$doc/licences/$(basename "$file" .copyright)"
+done
