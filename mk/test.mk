@@ -34,3 +34,8 @@ test-plain: all $(SUITES) $(BUILD)/tests/probe $(VENV)/test.ok
 # The default model would take minutes under the sanitizers, through the code that small ones run.
 test-sanitized:
 	@ST_TEST_DEFAULT_MODEL= $(MAKE) test-plain BUILD=$(BUILD)/sanitize CUDA=0 SANITIZE='$(SANITIZERS)'
+
+test-plain: $(BUILD)/tests/chat-probe
+$(BUILD)/tests/chat-probe: $(BUILD)/obj/tests/oracle/chat_probe.o $(call archives,$(USES_models))
+	@mkdir -p $(@D)
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)

@@ -1,4 +1,4 @@
-"""Runs probe.c's program."""
+"""Runs the program of probe.c, or of another probe in this folder."""
 
 import json
 import os
@@ -6,18 +6,16 @@ import subprocess
 
 from harness import BUILD, FAULT_REPORT, TIMEOUT_S
 
-PROBE = BUILD / "tests" / "probe"
-
 
 class Refused(Exception):
     """The program's own message for a bad input."""
 
 
-def probe(command, target, inputs=(), env=None):
+def probe(command, target, inputs=(), env=None, program="probe"):
     """Returns each line of the answer. `inputs` is JSON values, or text to send as it is."""
     text = inputs if isinstance(inputs, str) else "".join(json.dumps(i) + "\n" for i in inputs)
     result = subprocess.run(
-        [PROBE, command, target],
+        [BUILD / "tests" / program, command, target],
         input=text.encode(),
         env={**os.environ, **(env or {})},
         capture_output=True,
