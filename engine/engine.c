@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "engine/follower.h"
 #include "engine/worker.h"
 #include "kernels/kernels.h"
 
@@ -23,39 +24,44 @@ static st_read_status read_setup(st_front_socket *front, st_message *message, st
     return ST_READ_ERROR;
 }
 
-static bool read_config(st_config *config, const st_setup_message *setup, st_error *error) {
+static bool read_config(st_config *config, const st_setup_message *setup, uint32_t rank,
+                        st_error *error) {
     uint32_t index = setup->worker.index;
     if (!st_config_parse(config, setup->config, error))
         return false;
-    if (index < config->worker_count && config->workers[index].device_count == 1)
+    if (index < config->worker_count && rank < config->workers[index].device_count)
         return true;
     st_config_free(config);
-    return st_fail(error, "the front's config does not give worker %u one device", index);
+    return st_fail(error, "the front's config gives rank %u of worker %u no device", rank, index);
 }
 
 static bool run_worker(st_front_socket *front, const st_config *config,
-                       const st_setup_message *setup) {
-    char source[16];
-    snprintf(source, sizeof source, "w%u", setup->worker.index);
+                       const st_setup_message *setup, uint32_t rank) {
+    char source[32];
+    snprintf(source, sizeof source, rank ? "w%u.%u" : "w%u", setup->worker.index, rank);
     st_log_set_source(source);
     /* Every peer is on this host, so NCCL need not listen anywhere else. */
     setenv("NCCL_SOCKET_IFNAME", "lo", false);
+    /* Graphs then pass data as plain launches do, through buffers that NCCL has set up already. */
+    setenv("NCCL_GRAPH_REGISTER", "0", false);
     st_front_socket_start_heartbeats(front);
     char *folder = st_str_copy(setup->model_folder);
-    bool served = st_worker_run(front, config, setup->worker, folder);
+    st_rank_place place = {setup->worker, rank, st_front_socket_first_channel(front)};
+    bool served = rank > 0 ? st_follower_run(front, config, place, folder)
+                           : st_worker_run(front, config, setup->worker, folder);
     free(folder);
     return served;
 }
 
-int st_engine_run(int front_fd) {
+int st_engine_run(int front_fd, uint32_t rank) {
     st_front_socket *front = st_front_socket_open(front_fd);
     st_message message;
     st_config config;
     st_error error;
     st_read_status status = read_setup(front, &message, &error);
     bool served = status == ST_READ_MORE;
-    if (status == ST_READ_MESSAGE && read_config(&config, &message.setup, &error)) {
-        served = run_worker(front, &config, &message.setup);
+    if (status == ST_READ_MESSAGE && read_config(&config, &message.setup, rank, &error)) {
+        served = run_worker(front, &config, &message.setup, rank);
         st_config_free(&config);
     } else if (!served) {
         st_front_socket_send_failure(front, &error);

@@ -5,8 +5,9 @@
 
 #include "base/error.h"
 
-/* Runs a worker on its socket to the front until that closes. Returns the exit status. */
-int st_engine_run(int front_fd);
+/* Runs one rank of a worker until the front closes its socket, and returns the exit status. The
+ * descriptors after that one join rank 0 to each other rank. */
+int st_engine_run(int front_fd, uint32_t rank);
 
 /* How many GPUs a worker could use; with none, `why_none` gives the reason. It loads the driver, so
  * the front calls it in a child process. */

@@ -33,15 +33,15 @@ void st_front_socket_close(st_front_socket *front) {
     eventfd_write(front->stop_fd, 1);
     if (front->beating)
         pthread_join(front->heart, NULL);
-    struct pollfd watch = {.fd = front->fd, .events = POLLOUT};
-    while (front->unsent.length > 0 && poll(&watch, 1, EXIT_GRACE_MS) > 0)
-        st_system_flush(front->fd, &front->unsent);
+    st_system_close_after(front->fd, &front->unsent, EXIT_GRACE_MS);
     close(front->stop_fd);
-    close(front->fd);
     pthread_mutex_destroy(&front->lock);
-    st_buf_free(&front->unsent);
     st_message_reader_free(front->reader);
     free(front);
+}
+
+int st_front_socket_first_channel(const st_front_socket *front) {
+    return front->fd + 1;
 }
 
 static void *beat(void *context) {

@@ -13,6 +13,9 @@ st_front_socket *st_front_socket_open(int fd);
 /* First waits briefly for what is still unsent. */
 void st_front_socket_close(st_front_socket *front);
 
+/* The descriptors that follow this one lead from rank 0 to each other rank, or from those to it. */
+int st_front_socket_first_channel(const st_front_socket *front);
+
 void st_front_socket_start_heartbeats(st_front_socket *front);
 void st_front_socket_send(st_front_socket *front, const st_message *message);
 void st_front_socket_send_failure(st_front_socket *front, const st_error *error);

@@ -93,8 +93,9 @@ static bool do_transfer(const st_link_thread_options *options, st_transfer *tran
         return st_fail(error, "it answered a grant out of turn");
     if (answer.type == ST_PEER_REFUSE)
         return true;
-    transfer->arrived = options->device->kernels->link->transfer(
-        options->link, options->cache, transfer->blocks, transfer->block_count, error);
+    transfer->arrived =
+        options->device->kernels->link->transfer(options->link, options->sending, options->cache,
+                                                 transfer->blocks, transfer->block_count, error);
     return transfer->arrived;
 }
 

@@ -1,32 +1,53 @@
-/* One device with the model loaded on it: its weights, its KV pool and its sampler. It runs batches
- * and knows nothing of whose they are. */
+/* One device with its slice of the model loaded: its weights, its KV pool, its ways to the worker's
+ * other ranks and, on rank 0, the sampler. It runs batches and knows nothing of whose they are. */
 #pragma once
 
 #include "base/config.h"
+#include "engine/channel.h"
+#include "engine/door.h"
 #include "engine/forward.h"
-#include "wire/messages.h"
+#include "engine/team.h"
 
-enum { ST_MAX_WARM_LINKS = 8 };
+enum { ST_MAX_WARM_LINKS = 16 };
 
 typedef struct {
     st_device *device;
     st_model model;
-    st_step_spec spec;
+    uint32_t number;
+    st_slice slice;
+    st_step_spec spec;  /* with the slice's heads and MLP, and the whole vocabulary */
     uint32_t tile_rows; /* its GEMMs are most efficient at multiples of this */
     st_forward forward;
     st_step *step;
     st_sampler *sampler;
-    st_kv_cache cache;
+    st_kv_cache cache; /* the slice's part of each block; every rank has as many */
     st_sample_result *results[ST_STEPS_IN_FLIGHT];
     /* Made before the pool was sized, for migration to take. */
     st_link *links[ST_MAX_WARM_LINKS];
     uint32_t link_count;
+
+    st_team *team;     /* on rank 0 */
+    st_channel leader; /* on the others */
+    st_door *door;
+    st_buf roster;                       /* encoded */
+    int group_sockets[ST_MAX_RANKS + 1]; /* those of `forward.groups` */
+    uint32_t group_socket_count;
 } st_rank;
 
-/* Loads the rank of this worker, and records its steps. */
-st_rank *st_rank_open(const st_config *config, st_worker_key worker, const char *model_folder,
+typedef struct {
+    st_worker_key worker;
+    uint32_t number;
+    int first_channel; /* as st_front_socket_first_channel gives it */
+} st_rank_place;
+
+/* Loads the rank, waits for the worker's others and joins them, and records its steps. */
+st_rank *st_rank_open(const st_config *config, st_rank_place place, const char *model_folder,
                       st_error *error);
 void st_rank_close(st_rank *rank);
 
-/* Queues a batch's forward pass, which leaves its logits in `forward.logits`. */
+/* The bytes of one block in the whole model. */
+uint64_t st_rank_block_bytes(const st_rank *rank);
+
+/* Queues this rank's part of a batch's forward pass, which every rank must do. It leaves the logits
+ * in rank 0's `forward.logits`. */
 void st_rank_forward(st_rank *rank, const st_batch_sequence *sequences, uint32_t count);

@@ -5,21 +5,17 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "engine/draws.h"
+#include "engine/step_waiter.h"
 #include "engine/system.h"
 
-_Static_assert((int)ST_PLANS_IN_FLIGHT == (int)ST_STEPS_IN_FLIGHT, "a plan is one step");
+enum {
+    MOST_PLANS = ST_MAX_RANKS + 1
+}; /* one in each stage of the deepest pipeline, and the next */
 
 typedef struct {
-    double monotonic_s, epoch_s;
-} instant;
-
-typedef struct {
-    st_event *event;
-    instant queued, ended;
-    bool succeeded;
-    st_error failure;
+    const st_plan *plan;
+    st_instant sent;
 } flight;
 
 struct st_stepper {
@@ -30,44 +26,16 @@ struct st_stepper {
     st_batch_sequence *sequences;
     st_sample_request *requests;
     st_draws *draws;
-    const st_plan *unsampled; /* its forward pass is queued, and its draws wait for their masks */
-
-    flight flights[ST_STEPS_IN_FLIGHT]; /* step i uses this and the rank's results at i % count */
-    uint64_t retired;
-    instant last_end;
-
-    pthread_t waiter;
+    st_step_waiter *waiter;
     int ended_fd;
-    pthread_mutex_t lock; /* for what follows */
-    pthread_cond_t changed;
-    uint64_t queued, ended;
-    bool closing;
+
+    /* Step i has the flight and the rank's results at i modulo their counts. It is sent to the
+     * other ranks, then its forward pass is queued here, then its draws, and at last it is retired.
+     */
+    flight flights[MOST_PLANS];
+    uint64_t sent, forwarded, sampled, retired;
+    st_instant last_end;
 };
-
-static instant now(void) {
-    return (instant){st_clock_monotonic_s(), st_clock_epoch_s()};
-}
-
-static void *wait_for_steps(void *context) {
-    st_stepper *stepper = context;
-    st_device *device = stepper->rank->device;
-    for (;;) {
-        pthread_mutex_lock(&stepper->lock);
-        while (stepper->ended == stepper->queued && !stepper->closing)
-            pthread_cond_wait(&stepper->changed, &stepper->lock);
-        bool idle = stepper->ended == stepper->queued;
-        flight *step = &stepper->flights[stepper->ended % ST_STEPS_IN_FLIGHT];
-        pthread_mutex_unlock(&stepper->lock);
-        if (idle)
-            return NULL;
-        step->succeeded = device->kernels->event_wait(device, step->event, &step->failure);
-        step->ended = now();
-        pthread_mutex_lock(&stepper->lock);
-        stepper->ended++;
-        pthread_mutex_unlock(&stepper->lock);
-        eventfd_write(stepper->ended_fd, 1);
-    }
-}
 
 st_stepper *st_stepper_create(st_rank *rank, st_batcher *batcher, const st_tokenizer *tokenizer,
                               st_report *report) {
@@ -82,39 +50,15 @@ st_stepper *st_stepper_create(st_rank *rank, st_batcher *batcher, const st_token
         .ended_fd = st_system_wake_fd(),
     };
     stepper->draws = st_draws_create(rank->device, &rank->spec, tokenizer, stepper->ended_fd);
-    for (int i = 0; i < ST_STEPS_IN_FLIGHT; i++)
-        stepper->flights[i].event = rank->device->kernels->event_create(rank->device);
-    pthread_mutex_init(&stepper->lock, NULL);
-    pthread_cond_init(&stepper->changed, NULL);
-    stepper->waiter = st_system_start_thread("step-waiter", wait_for_steps, stepper);
+    stepper->waiter = st_step_waiter_create(rank->device, stepper->ended_fd);
     return stepper;
-}
-
-void st_stepper_free(st_stepper *stepper) {
-    pthread_mutex_lock(&stepper->lock);
-    stepper->closing = true;
-    pthread_mutex_unlock(&stepper->lock);
-    pthread_cond_signal(&stepper->changed);
-    pthread_join(stepper->waiter, NULL);
-    st_draws_free(stepper->draws);
-    while (st_batcher_oldest(stepper->batcher))
-        st_batcher_retire(stepper->batcher, 0);
-    st_device *device = stepper->rank->device;
-    for (int i = 0; i < ST_STEPS_IN_FLIGHT; i++)
-        device->kernels->event_free(device, stepper->flights[i].event);
-    pthread_cond_destroy(&stepper->changed);
-    pthread_mutex_destroy(&stepper->lock);
-    close(stepper->ended_fd);
-    free(stepper->sequences);
-    free(stepper->requests);
-    free(stepper);
 }
 
 int st_stepper_fd(const st_stepper *stepper) {
     return stepper->ended_fd;
 }
 
-static void queue_forward(st_stepper *stepper, const st_plan *plan) {
+static void list_sequences(st_stepper *stepper, const st_plan *plan) {
     for (uint32_t i = 0; i < plan->count; i++) {
         const st_plan_entry *entry = &plan->entries[i];
         const st_job *job = st_job_of(entry->run);
@@ -127,7 +71,41 @@ static void queue_forward(st_stepper *stepper, const st_plan *plan) {
             .blocks = job->run.blocks,
         };
     }
+}
+
+/* Gives the other ranks the next plan, if there is one. */
+static bool send_plan(st_stepper *stepper) {
+    const st_plan *plan = st_batcher_plan(stepper->batcher);
+    if (!plan)
+        return false;
+    ST_ASSERT(stepper->sent - stepper->retired < MOST_PLANS);
+    stepper->flights[stepper->sent++ % MOST_PLANS] = (flight){plan, st_instant_now()};
+    if (st_layout_ranks(stepper->rank->slice.layout) > 1) {
+        list_sequences(stepper, plan);
+        st_team_begin_step(stepper->rank->team, stepper->sequences, plan->count);
+    }
+    return true;
+}
+
+static void queue_forward(st_stepper *stepper) {
+    const st_plan *plan = stepper->flights[stepper->forwarded++ % MOST_PLANS].plan;
+    list_sequences(stepper, plan);
     st_rank_forward(stepper->rank, stepper->sequences, plan->count);
+}
+
+void st_stepper_free(st_stepper *stepper) {
+    st_device *device = stepper->rank->device;
+    st_step_waiter_free(stepper->waiter);
+    st_error ignored;
+    while (device->kernels->finish(device, &ignored) && stepper->forwarded < stepper->sent)
+        queue_forward(stepper); /* the other ranks are waiting for this one's part */
+    st_draws_free(stepper->draws);
+    while (st_batcher_oldest(stepper->batcher))
+        st_batcher_retire(stepper->batcher, 0);
+    close(stepper->ended_fd);
+    free(stepper->sequences);
+    free(stepper->requests);
+    free(stepper);
 }
 
 static void queue_draws(st_stepper *stepper, const st_plan *plan, st_sample_result *results) {
@@ -146,32 +124,31 @@ static void queue_draws(st_stepper *stepper, const st_plan *plan, st_sample_resu
         kernels->sample(rank->sampler, results, rank->forward.logits, stepper->requests, count);
 }
 
+/* Queues this rank's part of the oldest plan that lacks it, as far as it can. */
+static bool queue_here(st_stepper *stepper) {
+    if (stepper->sampled == stepper->sent || !st_step_waiter_has_room(stepper->waiter))
+        return false;
+    if (stepper->forwarded == stepper->sampled)
+        queue_forward(stepper);
+    /* The next forward pass reads these tokens and overwrites their logits, so it waits too. */
+    const st_plan *plan = stepper->flights[stepper->sampled % MOST_PLANS].plan;
+    if (!st_draws_ready(stepper->draws, plan))
+        return false;
+    queue_draws(stepper, plan, stepper->rank->results[stepper->sampled++ % ST_STEPS_IN_FLIGHT]);
+    st_step_waiter_mark(stepper->waiter);
+    return true;
+}
+
 void st_stepper_queue(st_stepper *stepper) {
-    st_rank *rank = stepper->rank;
-    for (;;) {
-        uint64_t index = stepper->queued % ST_STEPS_IN_FLIGHT;
-        if (!stepper->unsampled) {
-            stepper->unsampled = st_batcher_plan(stepper->batcher);
-            if (!stepper->unsampled)
-                return;
-            stepper->flights[index].queued = now();
-            queue_forward(stepper, stepper->unsampled);
-        }
-        /* The next forward pass reads these tokens and overwrites their logits, so it waits too. */
-        if (!st_draws_ready(stepper->draws, stepper->unsampled))
-            return;
-        queue_draws(stepper, stepper->unsampled, rank->results[index]);
-        stepper->unsampled = NULL;
-        rank->device->kernels->event_record(rank->device, stepper->flights[index].event);
-        pthread_mutex_lock(&stepper->lock);
-        stepper->queued++;
-        pthread_mutex_unlock(&stepper->lock);
-        pthread_cond_signal(&stepper->changed);
-    }
+    bool pipelined = stepper->rank->slice.layout.pipeline_parallel > 1;
+    do {
+        while ((pipelined || stepper->sampled == stepper->sent) && send_plan(stepper))
+            continue;
+    } while (queue_here(stepper));
 }
 
 static void retire_entry(st_stepper *stepper, const st_plan_entry *entry,
-                         const st_sample_result *drawn, instant began, instant ended) {
+                         const st_sample_result *drawn, st_instant began, st_instant ended) {
     st_run *run = entry->run;
     st_job *job = st_job_of(run);
     bool in_prompt = run->length == run->prompt_length;
@@ -194,32 +171,39 @@ static void retire_entry(st_stepper *stepper, const st_plan_entry *entry,
     st_batcher_accept(stepper->batcher, run, ends);
 }
 
-static void retire_step(st_stepper *stepper, const flight *step, const st_sample_result *drawn) {
-    const st_plan *plan = st_batcher_oldest(stepper->batcher);
-    instant began = {fmax(step->queued.monotonic_s, stepper->last_end.monotonic_s),
-                     fmax(step->queued.epoch_s, stepper->last_end.epoch_s)};
+/* How long the step would have taken through an empty pipeline. A full one ends a step each time
+ * its slowest stage does. */
+static double step_seconds(const st_stepper *stepper, st_instant sent, st_instant ended) {
+    double stages = stepper->rank->slice.layout.pipeline_parallel;
+    return fmin(ended.monotonic_s - sent.monotonic_s,
+                (ended.monotonic_s - stepper->last_end.monotonic_s) * stages);
+}
+
+static void retire_step(st_stepper *stepper, st_instant ended) {
+    const flight *step = &stepper->flights[stepper->retired % MOST_PLANS];
+    const st_plan *plan = step->plan;
+    const st_sample_result *drawn = stepper->rank->results[stepper->retired++ % ST_STEPS_IN_FLIGHT];
+    double seconds = step_seconds(stepper, step->sent, ended);
+    st_instant began = {ended.monotonic_s - seconds,
+                        fmax(step->sent.epoch_s, ended.epoch_s - seconds)};
     for (uint32_t i = 0; i < plan->count; i++) {
         const st_plan_entry *entry = &plan->entries[i];
         if (st_batcher_wants_token(entry->run))
-            retire_entry(stepper, entry, drawn, began, step->ended);
+            retire_entry(stepper, entry, drawn, began, ended);
         drawn += entry->scores + entry->draws;
     }
-    st_batcher_retire(stepper->batcher, step->ended.monotonic_s - began.monotonic_s);
-    stepper->last_end = step->ended;
+    st_batcher_retire(stepper->batcher, seconds);
+    st_team_end_work(stepper->rank->team);
+    stepper->last_end = ended;
 }
 
 bool st_stepper_retire(st_stepper *stepper, st_error *error) {
     eventfd_t ignored = 0;
     eventfd_read(stepper->ended_fd, &ignored);
-    pthread_mutex_lock(&stepper->lock);
-    uint64_t ended = stepper->ended;
-    pthread_mutex_unlock(&stepper->lock);
-    for (; stepper->retired < ended; stepper->retired++) {
-        uint64_t index = stepper->retired % ST_STEPS_IN_FLIGHT;
-        const flight *step = &stepper->flights[index];
-        if (!step->succeeded)
-            return st_fail(error, "%s", step->failure.message);
-        retire_step(stepper, step, stepper->rank->results[index]);
+    for (st_step_end end; st_step_waiter_take(stepper->waiter, &end);) {
+        if (end.failure)
+            return st_fail(error, "%s", end.failure->message);
+        retire_step(stepper, end.ended);
     }
     return true;
 }

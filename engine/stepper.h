@@ -1,7 +1,5 @@
-/* Turns the batcher's plans into work on the rank, and their results into tokens.
- *
- * A thread waits for the device, so the main thread never does: it is free to take a prompt or to
- * answer a peer in the middle of the longest step. */
+/* Turns the batcher's plans into work on every rank, and their results into tokens. This rank is
+ * the last stage, so a step that has ended here has written its keys and values on all of them. */
 #pragma once
 
 #include "engine/job.h"

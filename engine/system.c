@@ -1,6 +1,7 @@
 #include "engine/system.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -46,6 +47,14 @@ void st_system_flush(int socket, st_buf *unsent) {
         st_buf_consume(unsent, (size_t)sent);
     else if (!should_retry())
         st_buf_clear(unsent);
+}
+
+void st_system_close_after(int socket, st_buf *unsent, int patience_ms) {
+    struct pollfd watch = {.fd = socket, .events = POLLOUT};
+    while (unsent->length > 0 && poll(&watch, 1, patience_ms) > 0)
+        st_system_flush(socket, unsent);
+    close(socket);
+    st_buf_free(unsent);
 }
 
 bool st_system_read(int socket, void *bytes, size_t capacity, size_t *length) {

@@ -13,6 +13,9 @@ int st_system_wake_fd(void);
 /* Sends as much as the socket takes without waiting. What a broken one cannot take is dropped. */
 void st_system_flush(int socket, st_buf *unsent);
 
+/* Closes the socket once it has taken `unsent`, or has taken none for that long. Frees `unsent`. */
+void st_system_close_after(int socket, st_buf *unsent, int patience_ms);
+
 /* Reads what is there, which may be nothing. False once the socket is closed or broken. */
 bool st_system_read(int socket, void *bytes, size_t capacity, size_t *length);
 

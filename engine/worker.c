@@ -70,7 +70,8 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
     self->tokenizer = st_tokenizer_load(folder, error);
     if (!self->tokenizer)
         return false;
-    self->rank = st_rank_open(config, key, folder, error);
+    self->rank = st_rank_open(
+        config, (st_rank_place){key, 0, st_front_socket_first_channel(self->front)}, folder, error);
     double single_step_s = 0;
     if (!self->rank || !st_warm_up(self->rank, self->costs, &single_step_s, error))
         return false;

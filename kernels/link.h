@@ -1,13 +1,13 @@
 /* Moving KV blocks between two workers' pools: NCCL between GPUs, a socket between CPUs.
  *
- * A link carries blocks one way, through a staging buffer of fixed size. Its calls block, so they
- * are made on a thread of its own, and they never touch the device's queue. Both ends make matching
- * calls in the same order, with blocks that no unfinished step writes.
+ * A link carries blocks either way, through a staging buffer of fixed size. Its calls block, so
+ * they are made on a thread of its own, and they never touch the device's queue. Both ends make
+ * matching calls in the same order, with blocks that no unfinished step writes.
  *
- * It is opened on a connected stream socket, which the sending end only writes and the receiving
- * end only reads, and only during a call. To abort a call, shut that socket down from any thread:
- * the calls at both ends then fail. So does one that makes no progress for `timeout_s`. After a
- * failure the link must be closed, and the blocks are in use until it is. */
+ * It is opened on a connected stream socket, with `sending` set at one end, and uses the socket
+ * only during a call. To abort a call, shut that socket down from any thread: the calls at both
+ * ends then fail. So does one that makes no progress for `timeout_s`. After a failure the link must
+ * be closed, and the blocks are in use until it is. */
 #pragma once
 
 #include <stdint.h>
@@ -36,9 +36,9 @@ typedef struct st_link_calls {
     /* Leaves the socket open, and the link ready to be opened again. Harmless if it is not open. */
     void (*close)(st_link *link);
 
-    /* Sends or receives these blocks, as the end was opened. The pools may differ in size and
-     * strides, but not in the shape of a block. */
-    bool (*transfer)(st_link *link, const st_kv_cache *cache, const uint32_t *blocks,
+    /* Sends or receives these blocks. The pools may differ in size and strides, but not in the
+     * shape of a block; so either may be a view of some layers and heads of a larger one. */
+    bool (*transfer)(st_link *link, bool sending, const st_kv_cache *cache, const uint32_t *blocks,
                      uint32_t count, st_error *error);
 } st_link_calls;
 

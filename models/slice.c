@@ -111,7 +111,7 @@ uint64_t st_slice_weight_bytes(const st_slice *slice, const st_model *model) {
     uint64_t rows = st_slice_is_last_stage(slice) ? slice->vocabulary.count : 0;
     if (st_slice_is_first_stage(slice) && slice->member == 0)
         rows += model->vocabulary;
-    return st_model_weight_bytes(&part) + rows * model->hidden * sizeof(uint16_t);
+    return st_model_weight_bytes(&part) + rows * model->embedding_width * sizeof(uint16_t);
 }
 
 uint64_t st_slice_kv_bytes_per_token(const st_slice *slice, const st_model *model) {

@@ -22,13 +22,13 @@ static int flag_number(char **argv, int at, const char *flag) {
 }
 
 /* A front that died before this point has closed the socket, which ends the worker as well. */
-static int run_worker(int fd) {
+static int run_worker(int fd, uint32_t rank) {
     st_process_die_with_parent();
     prctl(PR_SET_NAME, "stserve-worker");
     setpgid(0, 0);            /* so that Ctrl-C reaches the front alone, which drains */
     signal(SIGTTOU, SIG_IGN); /* it may still log to the terminal */
     signal(SIGPIPE, SIG_IGN);
-    return st_engine_run(fd);
+    return st_engine_run(fd, rank);
 }
 
 static int act(st_action action, st_config *config, st_error *error) {
@@ -48,7 +48,7 @@ int main(int argc, char **argv) {
     if (argc == 6 && strcmp(argv[1], "worker") == 0) {
         int fd = flag_number(argv, 2, "--front-fd"), rank = flag_number(argv, 4, "--rank");
         if (fd >= 0 && rank >= 0)
-            return run_worker(fd);
+            return run_worker(fd, (uint32_t)rank);
     }
     st_config config = {0};
     st_action action = ST_ACTION_SERVE;

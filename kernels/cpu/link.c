@@ -32,20 +32,21 @@ static void link_close(st_link *link) {
     link->end.socket = -1;
 }
 
-static bool link_transfer(st_link *link, const st_kv_cache *cache, const uint32_t *blocks,
-                          uint32_t count, st_error *error) {
+static bool link_transfer(st_link *link, bool sending, const st_kv_cache *cache,
+                          const uint32_t *blocks, uint32_t count, st_error *error) {
+    link->end.sending = sending;
     uint16_t *pool = cache->data;
     uint64_t pair_bytes = 2 * st_kv_tile_elements(cache) * sizeof *pool;
     uint64_t pairs = (uint64_t)count * cache->layers * cache->kv_heads;
     ST_ASSERT(pair_bytes <= STAGING_BYTES);
     for (uint64_t first = 0; first < pairs; first += STAGING_BYTES / pair_bytes) {
         uint64_t piece = ST_MIN(pairs - first, STAGING_BYTES / pair_bytes);
-        for (uint64_t i = 0; i < piece && link->end.sending; i++)
+        for (uint64_t i = 0; i < piece && sending; i++)
             memcpy(link->staging + i * pair_bytes,
                    pool + st_link_pair_offset(cache, blocks, first + i), pair_bytes);
         if (!st_link_pass_bytes(link->end, link->staging, piece * pair_bytes, error))
             return false;
-        for (uint64_t i = 0; i < piece && !link->end.sending; i++)
+        for (uint64_t i = 0; i < piece && !sending; i++)
             memcpy(pool + st_link_pair_offset(cache, blocks, first + i),
                    link->staging + i * pair_bytes, pair_bytes);
     }

@@ -19,7 +19,8 @@ struct st_link {
     cudaStream_t stream;
     uint4 *staging;
     ncclComm_t comm;
-    st_link_end end;
+    int peer;        // its rank in the communicator
+    st_link_end end; // `sending` is that of the exchange in hand
 };
 
 namespace st {
@@ -28,7 +29,6 @@ namespace {
 constexpr size_t STAGING_BYTES = 64 << 20;
 constexpr uint64_t COMMUNICATOR_BYTES = 512 << 20; // NCCL's buffers and kernels, generously
 constexpr int MAX_NCCL_BLOCKS = 4;
-constexpr int SENDER = 0, RECEIVER = 1;
 constexpr unsigned COPY_BLOCKS = 128, COPY_THREADS = 256;
 constexpr uint32_t PIECE_BLOCKS = 256; // their ids travel as a kernel's argument
 constexpr timespec POLL_INTERVAL = {0, 50000};
@@ -98,8 +98,8 @@ bool exchange(st_link *link, size_t bytes, st_error *error) {
     const char *what = link->end.sending ? "ncclSend" : "ncclRecv";
     ncclResult_t result =
         link->end.sending
-            ? nccl().send(link->staging, bytes, ncclUint8, RECEIVER, link->comm, link->stream)
-            : nccl().receive(link->staging, bytes, ncclUint8, SENDER, link->comm, link->stream);
+            ? nccl().send(link->staging, bytes, ncclUint8, link->peer, link->comm, link->stream)
+            : nccl().receive(link->staging, bytes, ncclUint8, link->peer, link->comm, link->stream);
     return accepted(result, what, error) && wait(link, what, error);
 }
 
@@ -116,10 +116,11 @@ bool use_device(const st_link *link, st_error *error) {
     return succeeded(cudaSetDevice(link->ordinal), "choosing a link's device", error);
 }
 
-bool link_transfer(st_link *link, const st_kv_cache *cache, const uint32_t *blocks, uint32_t count,
-                   st_error *error) {
+bool link_transfer(st_link *link, bool sending, const st_kv_cache *cache, const uint32_t *blocks,
+                   uint32_t count, st_error *error) {
     if (!use_device(link, error))
         return false;
+    link->end.sending = sending;
     uint64_t pair_bytes = 2 * st_kv_tile_elements(cache) * sizeof(uint16_t);
     uint64_t block_pairs = static_cast<uint64_t>(cache->layers) * cache->kv_heads;
     uint64_t pairs = block_pairs * count;
@@ -140,6 +141,7 @@ bool link_transfer(st_link *link, const st_kv_cache *cache, const uint32_t *bloc
 
 bool link_open(st_link *link, st_link_end end, st_error *error) {
     link->end = end;
+    link->peer = end.sending ? 1 : 0;
     ncclUniqueId id = {};
     if (!use_device(link, error) ||
         (end.sending && !accepted(nccl().get_unique_id(&id), "ncclGetUniqueId", error)) ||
@@ -150,10 +152,12 @@ bool link_open(st_link *link, st_link_end end, st_error *error) {
     config.minCTAs = 1;
     config.maxCTAs = MAX_NCCL_BLOCKS;
     const char *what = "ncclCommInitRankConfig";
-    // NCCL connects two ranks, and allocates for them, only at their first send.
-    return accepted(nccl().init_rank(&link->comm, 2, id, end.sending ? SENDER : RECEIVER, &config),
-                    what, error) &&
-           wait(link, what, error) && exchange(link, STAGING_BYTES, error);
+    // NCCL connects two ranks, and allocates for them, only at their first send in each direction.
+    if (!accepted(nccl().init_rank(&link->comm, 2, id, 1 - link->peer, &config), what, error) ||
+        !wait(link, what, error) || !exchange(link, STAGING_BYTES, error))
+        return false;
+    link->end.sending = !end.sending;
+    return exchange(link, STAGING_BYTES, error);
 }
 
 // Aborting never waits for the peer, and ends any kernel that does. The stream then drains.

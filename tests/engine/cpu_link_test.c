@@ -51,7 +51,8 @@ TestSuite(cpu_link, .fini = close_link);
 
 static void *transfer(void *context) {
     link_end *end = context;
-    end->moved = st_cpu_link.transfer(end->link, &end->cache, end->blocks, MOVED, &end->error);
+    end->moved = st_cpu_link.transfer(end->link, end == &sender, &end->cache, end->blocks, MOVED,
+                                      &end->error);
     return NULL;
 }
 

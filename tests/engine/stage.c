@@ -37,7 +37,7 @@ static st_message_reader *reader;
 static st_buf address;
 
 static void *run_worker(void *context) {
-    exit_status = st_engine_run(sockets[1]);
+    exit_status = st_engine_run(sockets[1], 0);
     return context;
 }
 

@@ -1,0 +1,169 @@
+#include "engine/follower.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "engine/link_bundle.h"
+#include "engine/step_waiter.h"
+#include "engine/system.h"
+
+typedef struct {
+    uint64_t task;
+    st_link_bundle *links;
+    st_progress_message told;
+} lane_share;
+
+typedef struct {
+    st_rank *rank;
+    st_step_waiter *waiter;
+    int wake_fd;
+    /* Steps for which the device has no room yet, kept aside so that they hold up no transfer. */
+    st_message_reader *backlog;
+    st_buf frame;
+    st_batch_sequence *sequences;
+    ST_VECTOR(lane_share) lanes;
+    bool ended;
+} follower;
+
+static void queue_step(follower *self, const st_step_message *step) {
+    const st_step_spec *spec = &self->rank->spec;
+    ST_ASSERT(step->sequence_count <= spec->max_sequences);
+    for (uint32_t i = 0; i < step->sequence_count; i++) {
+        const st_step_sequence *from = &step->sequences[i];
+        uint64_t blocks = ST_CEIL_DIV((uint64_t)from->cached + from->rows, spec->block_tokens);
+        bool on_device = from->first_token == ST_TOKENS_ON_DEVICE;
+        ST_ASSERT(from->first_block + blocks <= step->block_count);
+        ST_ASSERT(!on_device || !self->rank->forward.embedding);
+        self->sequences[i] =
+            (st_batch_sequence){.cached = from->cached,
+                                .rows = from->rows,
+                                .outputs = from->outputs,
+                                .tokens = on_device ? NULL : step->tokens + from->first_token,
+                                .slot = from->slot,
+                                .blocks = step->blocks + from->first_block};
+    }
+    st_rank_forward(self->rank, self->sequences, step->sequence_count);
+    st_step_waiter_mark(self->waiter);
+}
+
+/* False if the device has failed. */
+static bool run_steps(follower *self, st_error *error) {
+    for (st_step_end end; st_step_waiter_take(self->waiter, &end);)
+        if (end.failure)
+            return st_fail(error, "%s", end.failure->message);
+    st_rank_message message;
+    while (st_step_waiter_has_room(self->waiter) &&
+           st_rank_message_next(self->backlog, &message, error) == ST_READ_MESSAGE)
+        queue_step(self, &message.step);
+    return true;
+}
+
+/* NULL for a lane that has closed here, of which rank 0 has yet to hear. */
+static st_link_bundle *find_lane(const follower *self, uint64_t task) {
+    for (size_t i = 0; i < self->lanes.count; i++)
+        if (self->lanes.items[i].task == task)
+            return self->lanes.items[i].links;
+    return NULL;
+}
+
+static void obey(follower *self, const st_rank_message *message) {
+    st_link_bundle *links = find_lane(self, message->task);
+    switch (message->type) {
+    case ST_RANK_STEP:
+        st_buf_clear(&self->frame);
+        st_rank_message_encode(&self->frame, message);
+        st_message_reader_feed(self->backlog, self->frame.data, self->frame.length);
+        break;
+    case ST_RANK_OPEN:
+        links = st_link_bundle_open(self->rank, &message->open, self->wake_fd);
+        ST_PUSH(&self->lanes, (lane_share){.task = message->task, .links = links});
+        break;
+    case ST_RANK_PUSH:
+        if (links)
+            st_link_bundle_push(links, &message->move);
+        break;
+    case ST_RANK_ABORT:
+        if (links)
+            st_link_bundle_abort(links);
+        break;
+    case ST_RANK_END:
+        self->ended = true;
+        break;
+    default:
+        st_channel_give_up(&(st_error){"it spoke out of turn"});
+    }
+}
+
+static void tell_progress(follower *self, uint64_t task, st_progress_message *told,
+                          st_progress_message now) {
+    if (now.opened != told->opened || now.closed != told->closed || now.ended != told->ended)
+        st_channel_send(&self->rank->leader,
+                        &(st_rank_message){ST_RANK_PROGRESS, task, .progress = now});
+    *told = now;
+}
+
+static void report_lanes(follower *self) {
+    size_t kept = 0;
+    for (size_t i = 0; i < self->lanes.count; i++) {
+        lane_share lane = self->lanes.items[i];
+        tell_progress(self, lane.task, &lane.told, st_link_bundle_poll(lane.links));
+        if (lane.told.closed)
+            st_link_bundle_free(lane.links);
+        else
+            self->lanes.items[kept++] = lane;
+    }
+    self->lanes.count = kept;
+}
+
+static bool serve(follower *self, st_error *error) {
+    st_channel *leader = &self->rank->leader;
+    for (;;) {
+        for (st_rank_message message; st_channel_next(leader, &message);)
+            obey(self, &message);
+        if (self->ended || !run_steps(self, error))
+            return self->ended;
+        report_lanes(self);
+        struct pollfd watches[] = {st_channel_watch(leader), {self->wake_fd, POLLIN, 0}};
+        eventfd_t ignored = 0;
+        poll(watches, ST_COUNT(watches), -1);
+        if (watches[1].revents)
+            eventfd_read(self->wake_fd, &ignored);
+        if (watches[0].revents)
+            st_channel_pump(leader);
+    }
+}
+
+static void stop(follower *self) {
+    for (size_t i = 0; i < self->lanes.count; i++)
+        st_link_bundle_free(self->lanes.items[i].links);
+    st_step_waiter_free(self->waiter);
+    st_rank_close(self->rank);
+    close(self->wake_fd);
+    st_message_reader_free(self->backlog);
+    st_buf_free(&self->frame);
+    free(self->sequences);
+    free(self->lanes.items);
+}
+
+bool st_follower_run(st_front_socket *front, const st_config *config, st_rank_place place,
+                     const char *model_folder) {
+    st_error error;
+    st_rank *rank = st_rank_open(config, place, model_folder, &error);
+    if (!rank) {
+        st_front_socket_send_failure(front, &error);
+        return false;
+    }
+    follower self = {.rank = rank,
+                     .wake_fd = st_system_wake_fd(),
+                     .backlog = st_message_reader_create(),
+                     .sequences = st_alloc(rank->spec.max_sequences, sizeof *self.sequences)};
+    self.waiter = st_step_waiter_create(rank->device, self.wake_fd);
+    bool served = serve(&self, &error);
+    /* Said before the clean-up, which a failed device may never let end. */
+    if (!served)
+        st_front_socket_send_failure(front, &error);
+    stop(&self);
+    return served;
+}

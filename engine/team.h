@@ -1,0 +1,43 @@
+/* The other ranks of a worker, as rank 0 sees them. There may be none, and then all this costs
+ * nothing. A thread of its own keeps their channels flowing whatever the main thread waits for, and
+ * holds the work that they share to a deadline. */
+#pragma once
+
+#include "kernels/kernels.h"
+#include "wire/rank_messages.h"
+
+typedef struct st_team st_team;
+
+/* It takes over `followers` sockets, numbered from `first_socket`. */
+st_team *st_team_create(int first_socket, uint32_t followers, uint32_t block_tokens,
+                        double deadline_s);
+/* Tells the followers to end. */
+void st_team_free(st_team *team);
+
+/* These two wait until every follower has got that far in loading. The address is the team's. */
+st_str st_team_await_address(st_team *team, uint32_t rank);
+uint32_t st_team_await_least_blocks(st_team *team, uint32_t own);
+
+/* To every follower, without waiting. */
+void st_team_tell(st_team *team, const st_rank_message *message);
+
+/* While any shared work is begun and not ended, some must end before each deadline. Otherwise the
+ * process exits: nothing else can end a collective that hangs. */
+void st_team_begin_work(st_team *team);
+void st_team_end_work(st_team *team);
+
+/* Has every follower run its part of a step, which begins shared work. */
+void st_team_begin_step(st_team *team, const st_batch_sequence *sequences, uint32_t count);
+
+/* A task is something in which every rank has a share. The eventfd is written at news of it. */
+uint64_t st_team_add_task(st_team *team, int wake_fd);
+void st_team_remove_task(st_team *team, uint64_t task);
+
+typedef struct {
+    bool all_opened, all_closed, any_closed;
+    uint64_t ended;      /* on every rank */
+    const char *failure; /* the first known, or NULL; it lives as long as the task */
+} st_team_progress;
+
+/* Joins what the followers last said of a task to this rank's own progress. */
+st_team_progress st_team_join_progress(st_team *team, uint64_t task, st_progress_message own);

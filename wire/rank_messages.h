@@ -1,0 +1,86 @@
+/* What rank 0 of a worker, its leader, and each other rank, a follower, say to each other, in
+ * frames over one stream socket. A follower speaks only to answer.
+ *
+ *   follower  LOADED          SIZED                                PROGRESS...
+ *   leader            ROSTER         POOL   STEP, OPEN, PUSH, ABORT, COPY...      END */
+#pragma once
+
+#include "wire/messages.h"
+
+/* Where a worker's ranks are. Encoded, it is also what a peer needs to open links to them. */
+typedef struct {
+    uint32_t tensor_parallel, pipeline_parallel;
+    uint64_t block_bytes; /* in the whole model */
+    const st_str *addresses;
+    uint32_t address_count;
+} st_roster_message;
+
+enum { ST_TOKENS_ON_DEVICE = UINT32_MAX };
+
+/* Its tokens and its block table are runs of the step's. */
+typedef struct {
+    uint32_t cached, rows, outputs, slot;
+    uint32_t first_token; /* ST_TOKENS_ON_DEVICE: rank 0 has just drawn it, and embeds it */
+    uint32_t first_block;
+} st_step_sequence;
+
+typedef struct {
+    const st_step_sequence *sequences;
+    const int32_t *tokens;
+    const uint32_t *blocks;
+    uint32_t sequence_count, token_count, block_count;
+} st_step_message;
+
+typedef struct {
+    uint64_t ticket;
+    bool dials;
+    st_str peer_roster;
+} st_open_message;
+
+/* Blocks to pass down a lane, or to copy to or from the host tier. */
+typedef struct {
+    bool outward;
+    const uint32_t *blocks, *host_blocks; /* the second only for a copy, and then as many */
+    uint32_t count, host_count;
+} st_move_message;
+
+/* How a rank stands with its share of a lane or of the host tier's copies. */
+typedef struct {
+    bool opened, closed;
+    uint64_t ended; /* moves that have succeeded */
+    st_str failure; /* why it closed, unless it was told to */
+} st_progress_message;
+
+typedef enum {
+    ST_RANK_LOADED,
+    ST_RANK_ROSTER,
+    ST_RANK_SIZED, /* the blocks that it has room for */
+    ST_RANK_POOL,  /* the blocks that every rank's pool is to have */
+    ST_RANK_STEP,
+    ST_RANK_OPEN,
+    ST_RANK_PUSH,
+    ST_RANK_ABORT,
+    ST_RANK_COPY,
+    ST_RANK_PROGRESS,
+    ST_RANK_END,
+} st_rank_message_type;
+
+typedef struct {
+    st_rank_message_type type;
+    uint64_t task; /* from OPEN to PROGRESS: the leader's number for the lane or the host tier */
+    union {
+        st_str address; /* LOADED */
+        st_roster_message roster;
+        uint32_t blocks;
+        st_step_message step;
+        st_open_message open;
+        st_move_message move;
+        st_progress_message progress;
+    };
+} st_rank_message;
+
+void st_rank_message_encode(st_buf *out, const st_rank_message *message);
+
+/* What the message points to lives until the next call on the reader. */
+st_read_status st_rank_message_next(st_message_reader *reader, st_rank_message *message,
+                                    st_error *error);
