@@ -234,8 +234,6 @@ static const char *unsupported_setting(const st_config *config) {
             config->workers[i].tensor_parallel > 1 || config->workers[i].pipeline_parallel > 1;
     if (several_ranks)
         return "tensor_parallel or pipeline_parallel above 1";
-    if (config->cache.host_gib > 0)
-        return "cache.host_gib above 0";
     if (config->cluster.listen || config->cluster.secret_file)
         return "cluster.listen or cluster.secret_file";
     return NULL;

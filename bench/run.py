@@ -90,15 +90,15 @@ def choose_rows(options: argparse.Namespace) -> list[Row]:
     return list({row.name: row for name in names for row in known[name]}.values())
 
 
-def _status(address: client.Address) -> Any:
+def status(address: client.Address) -> Any:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{address[0]}:{address[1]}/admin/status", timeout=60) as reply:
         return json.load(reply)
 
 
-def _wait_idle(address: client.Address) -> None:
+def wait_idle(address: client.Address) -> None:
     deadline = time.monotonic() + 60
-    while any(worker["blocks"]["used"] for worker in _status(address)["workers"]):
+    while any(worker["blocks"]["used"] for worker in status(address)["workers"]):
         if time.monotonic() > deadline:
             raise BenchError("the server still holds blocks a minute after its clients left")
         time.sleep(0.02)
@@ -127,14 +127,14 @@ def time_server(options: argparse.Namespace, rows: Sequence[Row], vocabulary: in
         all_settings = ["device=cuda", *settings, *options.set]
         with serving(options.stserve, options.model, all_settings) as address:
             target = Target(address, vocabulary)
-            backend = _status(address)["workers"][0]["backend"]
+            backend = status(address)["workers"][0]["backend"]
             client.run(address, [client.Request(target.prompt(64), 8)])
             for row in (row for row in rows if row.settings == settings):
                 began = time.monotonic()
                 figure = figures[row.name]
                 figure.update(backend=backend, settings=all_settings)
                 try:
-                    _wait_idle(address)
+                    wait_idle(address)
                     figure["ours"] = round(row.take(target), 3)
                 except (BenchError, OSError) as error:
                     figure["error"] = str(error)

@@ -48,7 +48,7 @@ static bool run_worker(st_front_socket *front, const st_config *config,
     char *folder = st_str_copy(setup->model_folder);
     st_rank_place place = {setup->worker, rank, st_front_socket_first_channel(front)};
     bool served = rank > 0 ? st_follower_run(front, config, place, folder)
-                           : st_worker_run(front, config, setup->worker, folder);
+                           : st_worker_run(front, config, setup->worker, &setup->cache_key, folder);
     free(folder);
     return served;
 }

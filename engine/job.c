@@ -4,7 +4,32 @@
 #include <stdlib.h>
 #include <string.h>
 
-st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *tokenizer) {
+/* Names the full blocks among the first `length` tokens that have no name yet. */
+static void name_blocks(st_job *job, uint32_t length) {
+    uint32_t block_tokens = job->naming->block_tokens, named = job->run.name_count;
+    if (length < (named + 1) * block_tokens)
+        return;
+    job->run.name_count = length / block_tokens;
+    st_block_namer_chain(job->naming->namer, job->chain[named],
+                         job->tokens + (size_t)named * block_tokens, block_tokens,
+                         job->run.name_count - named, job->chain + named + 1);
+}
+
+static void start_chain(st_job *job, const st_record *record, const st_naming *naming) {
+    job->naming = naming;
+    job->chain = st_alloc(job->run.limit / naming->block_tokens + 1, sizeof *job->chain);
+    job->run.names = job->chain + 1;
+    job->run.discards = !naming->reuses;
+    job->chain[0] = naming->reuses ? record->root : (st_block_name){{job->key.id}};
+    if (naming->reuses && record->name_count > 0) {
+        job->run.name_count = record->name_count;
+        memcpy(job->chain + 1, record->names, record->name_count * sizeof *job->chain);
+    }
+    name_blocks(job, job->run.length);
+}
+
+st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *tokenizer,
+                      const st_naming *naming) {
     const st_record *record = &submit->record;
     uint32_t final_length = record->prompt_count + record->max_tokens;
     st_job *job = st_alloc(1, sizeof *job);
@@ -14,7 +39,8 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
                 .limit = submit->hand_to.incarnation ? record->token_count + 1 : final_length,
                 .score_from = record->score_from,
                 .hand_to = st_peer_id_of(submit->hand_to),
-                .take_from = st_peer_id_of(submit->take_from)},
+                .take_from = st_peer_id_of(submit->take_from),
+                .fetch_from = st_peer_id_of(submit->fetch_from)},
         .key = submit->key,
         .final_length = final_length,
         .sampling = record->sampling,
@@ -27,6 +53,7 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
     };
     job->tokens = st_alloc(job->run.limit, sizeof *job->tokens);
     memcpy(job->tokens, record->tokens, record->token_count * sizeof *job->tokens);
+    start_chain(job, record, naming);
     if (record->stop_count > 0) {
         job->completion = st_completion_create(record->stops, record->stop_count);
         for (uint32_t i = record->prompt_count; i < record->token_count; i++)
@@ -40,6 +67,7 @@ void st_job_free(st_job *job) {
     if (job->completion)
         st_completion_free(job->completion);
     free(job->tokens);
+    free(job->chain);
     free(job->biases);
     free(job->stop_tokens);
     free(job);
@@ -60,8 +88,8 @@ st_sampler_history st_job_history(const st_job *job) {
 void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *report) {
     while (job->events_reported <= event) {
         job->last_event_epoch_s = fmax(job->last_event_epoch_s, epoch_s);
-        ST_PUSH(&report->events,
-                (st_event_report){job->key, job->events_reported++, job->last_event_epoch_s, 0});
+        ST_PUSH(&report->events, (st_event_report){job->key, job->events_reported++,
+                                                   job->last_event_epoch_s, job->run.reused});
     }
 }
 
@@ -94,6 +122,8 @@ bool st_job_take_token(st_job *job, const st_sample_result *drawn, const st_toke
                        st_report *report) {
     st_finish finish = finish_at(job, drawn->token, tokenizer);
     job->tokens[job->run.length] = drawn->token;
+    if (drawn->token >= 0)
+        name_blocks(job, job->run.length + 1);
     report_token(job, (st_token_report){.finish = finish}, drawn, report);
     return finish != ST_FINISH_NONE;
 }

@@ -8,10 +8,19 @@
 #include "models/tokenizer/tokenizer.h"
 #include "scheduler/ledger.h"
 
+/* How a worker names blocks. */
+typedef struct {
+    st_block_namer *namer;
+    uint32_t block_tokens;
+    bool reuses; /* otherwise a sequence's names are its own, and serve only to move and swap it */
+} st_naming;
+
 typedef struct st_job {
     st_run run; /* first, so that a run is its job */
     st_sequence_key key;
     int32_t *tokens;
+    const st_naming *naming;
+    st_block_name *chain;  /* the root, and then the run's names */
     uint32_t final_length; /* of the sequence, on whichever worker it ends */
     st_sampling sampling;
     st_logit_bias *biases;
@@ -32,7 +41,9 @@ static inline st_peer_id st_peer_id_of(st_worker_key worker) {
     return (uint64_t)worker.index << 32 | worker.incarnation;
 }
 
-st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *tokenizer);
+/* It borrows `naming`. */
+st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *tokenizer,
+                      const st_naming *naming);
 void st_job_free(st_job *job);
 
 st_sampler_history st_job_history(const st_job *job);

@@ -2,34 +2,39 @@
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "engine/link_thread.h"
+#include "engine/exchange.h"
 #include "engine/system.h"
-#include "scheduler/handoff.h"
 
-enum { WATCH_LISTENER, WATCH_WAKE, WATCH_FIRST_CHANNEL };
+enum { WATCH_LISTENER, WATCH_WAKE, WATCH_FIRST_LINK };
+enum { READ_BYTES = 1 << 16, ANSWER_TIMEOUT_S = 30, DEADLINE_CHECK_MS = 1000 };
 
-/* One link with its socket. A dropped one stays until its thread has given every transfer back. */
-typedef struct channel {
-    st_link_thread *thread;
+/* A dropped one stays until its lane has closed and given every transfer back. */
+typedef struct peer_link {
+    enum { LINK_GREETING, LINK_OPENING, LINK_UP, LINK_DROPPED } state;
     int socket;
-    bool sending;
-    st_worker_key peer;
-    enum { CHANNEL_OPENING, CHANNEL_UP, CHANNEL_DROPPED } state;
-    st_buf unsent;          /* a receiver's grants */
-    st_peer_frame incoming; /* the grant that a sender is reading */
-    size_t incoming_length;
-    struct channel *next;
-} channel;
+    st_worker_key peer; /* the end that accepts learns it from the greeting */
+    bool watched;       /* by the front */
+    uint64_t ticket;
+    st_exchange exchange;
+    st_message_reader *reader;
+    st_peer_message message;
+    bool message_waits;
+    double quiet_since_s; /* while a message is expected */
+    struct peer_link *next;
+} peer_link;
 
 struct st_migration {
     st_migration_context context;
+    st_exchange_context shared;
     int listener, wake_fd;
     st_buf address;
-    channel *channels;
+    peer_link *links;
+    uint64_t dialled;
 };
 
 st_migration *st_migration_create(st_migration_context context, st_error *error) {
@@ -38,7 +43,16 @@ st_migration *st_migration_create(st_migration_context context, st_error *error)
     if (listener < 0)
         return NULL;
     st_migration *migration = st_alloc(1, sizeof *migration);
-    *migration = (st_migration){context, listener, st_system_wake_fd(), address, NULL};
+    *migration = (st_migration){
+        .context = context,
+        .shared = {.ledger = context.ledger,
+                   .jobs = context.jobs,
+                   .report = context.report,
+                   .block_bytes = st_rank_block_bytes(context.rank)},
+        .listener = listener,
+        .wake_fd = st_system_wake_fd(),
+        .address = address,
+    };
     return migration;
 }
 
@@ -46,12 +60,17 @@ st_str st_migration_address(const st_migration *migration) {
     return st_buf_str(&migration->address);
 }
 
-static channel *find_channel(const st_migration *migration, st_peer_id peer, bool sending) {
-    for (channel *link = migration->channels; link; link = link->next)
-        if (link->state != CHANNEL_DROPPED && link->sending == sending &&
-            st_peer_id_of(link->peer) == peer)
+static peer_link *find_link(const st_migration *migration, st_peer_id peer) {
+    for (peer_link *link = migration->links; peer && link; link = link->next)
+        if (link->state != LINK_DROPPED && st_peer_id_of(link->peer) == peer)
             return link;
     return NULL;
+}
+
+/* The end that accepts may see its lane open a moment after the front has heard of that. */
+st_peer_id st_migration_if_linked(const st_migration *migration, st_peer_id peer) {
+    const peer_link *link = find_link(migration, peer);
+    return link && link->state != LINK_GREETING ? peer : 0;
 }
 
 static void tell_front(st_migration *migration, st_worker_key peer, bool up) {
@@ -59,40 +78,28 @@ static void tell_front(st_migration *migration, st_worker_key peer, bool up) {
     st_front_socket_send(migration->context.front, &message);
 }
 
-static void add_channel(st_migration *migration, int socket, bool sending, st_worker_key peer) {
-    st_rank *rank = migration->context.rank;
-    channel *link = st_alloc(1, sizeof *link);
-    *link =
-        (channel){.socket = socket, .sending = sending, .peer = peer, .next = migration->channels};
-    link->thread = st_link_thread_start((st_link_thread_options){
-        .device = rank->device,
-        .cache = &rank->cache,
-        .link = rank->link_count > 0 ? rank->links[--rank->link_count] : NULL,
-        .socket = socket,
-        .sending = sending,
-        .self = migration->context.self,
-        .peer = peer,
-        .wake_fd = migration->wake_fd,
-    });
-    migration->channels = link;
+static peer_link *add_link(st_migration *migration, int socket, bool dials) {
+    peer_link *link = st_alloc(1, sizeof *link);
+    *link = (peer_link){.socket = socket,
+                        .exchange = {.context = &migration->shared, .dials = dials},
+                        .reader = st_message_reader_create(),
+                        .quiet_since_s = st_clock_monotonic_s(),
+                        .next = migration->links};
+    migration->links = link;
+    return link;
 }
 
-static void drop_channel(st_migration *migration, channel *link) {
-    if (!link || link->state == CHANNEL_DROPPED)
+static void drop_link(st_migration *migration, peer_link *link) {
+    if (!link || link->state == LINK_DROPPED)
         return;
-    if (link->state == CHANNEL_UP && link->sending)
-        st_handoff_lose_receiver(migration->context.ledger, st_peer_id_of(link->peer));
-    else if (link->state == CHANNEL_UP)
-        st_handoff_lose_sender(migration->context.ledger, st_peer_id_of(link->peer));
-    link->state = CHANNEL_DROPPED;
-    st_link_thread_abort(link->thread);
-}
-
-/* Drops a link that the front still counts on. */
-static void lose_channel(st_migration *migration, channel *link) {
-    if (link->sending && link->state != CHANNEL_DROPPED)
-        tell_front(migration, link->peer, false);
-    drop_channel(migration, link);
+    if (link->state != LINK_GREETING)
+        st_handoff_lose_peer(migration->context.ledger, link->exchange.peer);
+    link->state = LINK_DROPPED;
+    shutdown(link->socket, SHUT_RDWR);
+    st_exchange_give_up(&link->exchange, false);
+    if (link->exchange.lane)
+        st_lane_abort(link->exchange.lane);
+    eventfd_write(migration->wake_fd, 1);
 }
 
 static void log_failure(st_worker_key peer, const char *why) {
@@ -103,204 +110,240 @@ static void log_failure(st_worker_key peer, const char *why) {
                peer.index, why);
 }
 
+/* Drops a link that the front may still count on. `why` is NULL if the peer has only hung up. */
+static void lose_link(st_migration *migration, peer_link *link, const char *why) {
+    if (link->state == LINK_DROPPED)
+        return;
+    if (why)
+        log_failure(link->peer, why);
+    if (link->watched)
+        tell_front(migration, link->peer, false);
+    drop_link(migration, link);
+}
+
+static void greet(st_migration *migration, peer_link *link) {
+    st_peer_message greeting = {link->exchange.dials ? ST_PEER_HELLO : ST_PEER_WELCOME,
+                                .greeting = {migration->context.self, link->peer,
+                                             migration->shared.block_bytes, link->ticket,
+                                             st_lane_address(migration->context.rank)}};
+    st_peer_encode(&link->exchange.unsent, &greeting);
+}
+
 void st_migration_connect(st_migration *migration, st_worker_key peer, st_str address) {
-    const channel *existing = find_channel(migration, st_peer_id_of(peer), true);
-    if (existing) {
-        if (existing->state == CHANNEL_UP)
+    peer_link *link = find_link(migration, st_peer_id_of(peer));
+    if (link) {
+        link->watched = true;
+        if (link->state == LINK_UP)
             tell_front(migration, peer, true);
         return;
     }
     st_error error;
     int socket = st_system_connect(address, &error);
-    if (socket >= 0) {
-        add_channel(migration, socket, true, peer);
+    if (socket < 0) {
+        log_failure(peer, error.message);
+        tell_front(migration, peer, false);
         return;
     }
-    log_failure(peer, error.message);
-    tell_front(migration, peer, false);
+    link = add_link(migration, socket, true);
+    link->peer = peer;
+    link->watched = true;
+    link->ticket = st_random_bits(st_random_bits(st_peer_id_of(migration->context.self), 0),
+                                  migration->dialled++);
+    greet(migration, link);
 }
 
 void st_migration_forget(st_migration *migration, st_worker_key peer) {
-    drop_channel(migration, find_channel(migration, st_peer_id_of(peer), true));
-    drop_channel(migration, find_channel(migration, st_peer_id_of(peer), false));
+    drop_link(migration, find_link(migration, st_peer_id_of(peer)));
 }
 
-static st_peer_id if_linked(const st_migration *migration, st_peer_id peer, bool sending) {
-    const channel *link = peer ? find_channel(migration, peer, sending) : NULL;
-    return link && link->state == CHANNEL_UP ? peer : 0;
-}
-
-void st_migration_check_links(const st_migration *migration, st_run *run) {
-    run->hand_to = if_linked(migration, run->hand_to, true);
-    run->take_from = run->length > 1 ? if_linked(migration, run->take_from, false) : 0;
-}
-
-static void send_to_peer(channel *link, st_peer_message message) {
-    st_peer_frame frame = st_peer_encode(message);
-    st_buf_append(&link->unsent, &frame, sizeof frame);
-    st_system_flush(link->socket, &link->unsent);
-}
-
-static st_transfer transfer_of(const st_ledger *ledger, st_job *job) {
-    return (st_transfer){.run = &job->run,
-                         .key = job->key,
-                         .length = job->run.length,
-                         .blocks = job->run.blocks,
-                         .block_count = st_handoff_blocks(ledger, &job->run)};
-}
-
-void st_migration_grant(st_migration *migration) {
-    st_ledger *ledger = migration->context.ledger;
-    for (st_run *run; (run = st_handoff_grant(ledger));) {
-        st_job *job = st_job_of(run);
-        channel *link = find_channel(migration, run->take_from, false);
-        ST_ASSERT(link);
-        st_job_reach(job, ST_EVENT_MIGRATION_BEGIN, st_clock_epoch_s(), migration->context.report);
-        st_link_thread_push(link->thread, transfer_of(ledger, job));
-        send_to_peer(link,
-                     (st_peer_message){.type = ST_PEER_GRANT, .blocks = {job->key, run->length}});
-    }
-}
-
-static void answer_grant(st_migration *migration, channel *link, st_sequence_key key,
-                         uint32_t length) {
-    st_ledger *ledger = migration->context.ledger;
-    st_job *job = st_job_table_find(migration->context.jobs, key.id, NULL);
-    st_transfer answer = {.key = key, .length = length};
-    if (job && job->key.attempt == key.attempt &&
-        st_handoff_send(ledger, &job->run, st_peer_id_of(link->peer), length))
-        answer = transfer_of(ledger, job);
-    st_link_thread_push(link->thread, answer);
-}
-
-/* False when the link is lost. */
-static bool read_grants(st_migration *migration, channel *link) {
-    size_t length = 0;
-    while (st_system_read(link->socket, (char *)&link->incoming + link->incoming_length,
-                          sizeof link->incoming - link->incoming_length, &length)) {
-        link->incoming_length += length;
-        if (link->incoming_length < sizeof link->incoming)
-            return true;
-        link->incoming_length = 0;
-        st_peer_message grant;
-        st_error error = {"it spoke out of turn"};
-        if (!st_peer_decode(&grant, link->incoming, &error) || grant.type != ST_PEER_GRANT) {
-            log_failure(link->peer, error.message);
-            return false;
-        }
-        answer_grant(migration, link, grant.blocks.key, grant.blocks.length);
-    }
-    return false;
-}
-
-static void serve_socket(st_migration *migration, channel *link, short events) {
-    bool alive = link->sending ? read_grants(migration, link) : (events & ~POLLOUT) == 0;
-    if (alive)
-        st_system_flush(link->socket, &link->unsent);
-    else
-        lose_channel(migration, link);
-}
-
-/* A receiver counts the link as up before it says so, and so before its sender does. Hence blocks
- * are only ever held for a worker that will ask for them, or whose loss will be seen. */
-static void bring_up(st_migration *migration, channel *link, st_worker_key peer) {
-    if (link->sending) {
-        tell_front(migration, peer, true);
-    } else {
-        drop_channel(migration, find_channel(migration, st_peer_id_of(peer), false));
-        send_to_peer(link, (st_peer_message){.type = ST_PEER_READY});
-    }
+/* A peer dials again only when it has lost the old link. If both dial at once, the lower one's
+ * link is kept. */
+static bool replace_link(st_migration *migration, peer_link *link, st_worker_key peer,
+                         st_error *error) {
+    peer_link *old = find_link(migration, st_peer_id_of(peer));
+    if (old && old->state == LINK_GREETING && migration->context.self.index < peer.index)
+        return st_fail(error, "w%u dialled while it was being dialled", peer.index);
+    link->watched = old && old->watched;
+    drop_link(migration, old);
     link->peer = peer;
-    link->state = CHANNEL_UP;
+    return true;
 }
 
-static void end_transfers(st_migration *migration, channel *link) {
-    st_report *report = migration->context.report;
-    for (st_transfer transfer; st_link_thread_pop(link->thread, &transfer);) {
-        if (!transfer.run)
+static bool hear_greeting(st_migration *migration, peer_link *link, st_error *error) {
+    const st_peer_greeting *greeting = &link->message.greeting;
+    bool dials = link->exchange.dials;
+    if (link->message.type != (dials ? ST_PEER_WELCOME : ST_PEER_HELLO))
+        return st_fail(error, "it spoke out of turn");
+    if (greeting->from.incarnation == 0 ||
+        st_peer_id_of(greeting->to) != st_peer_id_of(migration->context.self))
+        return st_fail(error, "it meant to reach another worker");
+    if (greeting->block_bytes != migration->shared.block_bytes)
+        return st_fail(error,
+                       "its blocks have another size; give all workers one model and config");
+    if (!dials) {
+        if (!replace_link(migration, link, greeting->from, error))
+            return false;
+        link->ticket = greeting->ticket;
+        greet(migration, link);
+    }
+    link->exchange.peer = st_peer_id_of(link->peer);
+    link->exchange.lane = st_lane_open(
+        migration->context.rank,
+        (st_lane_options){link->ticket, dials, greeting->lane_address, migration->wake_fd});
+    link->state = LINK_OPENING;
+    return true;
+}
+
+static bool hear_messages(st_migration *migration, peer_link *link, st_error *error) {
+    for (;;) {
+        st_read_status status = link->message_waits
+                                    ? ST_READ_MESSAGE
+                                    : st_peer_decode(link->reader, &link->message, error);
+        if (status != ST_READ_MESSAGE)
+            return status == ST_READ_MORE;
+        link->quiet_since_s = st_clock_monotonic_s();
+        if (link->state == LINK_GREETING) {
+            if (!hear_greeting(migration, link, error))
+                return false;
             continue;
-        if (!link->sending && transfer.arrived) {
-            report->stats.migrated_sequences++;
-            report->stats.migrated_blocks += transfer.block_count;
-            report->stats.migrated_bytes +=
-                transfer.block_count * st_kv_block_bytes(&migration->context.rank->cache);
-            st_job_reach(st_job_of(transfer.run), ST_EVENT_MIGRATION_END, transfer.ended_epoch_s,
-                         report);
         }
-        st_handoff_transfer_ended(migration->context.ledger, transfer.run, transfer.arrived);
+        st_hearing hearing = st_exchange_hear(&link->exchange, &link->message);
+        link->message_waits = hearing == ST_HEARD_TOO_SOON;
+        if (hearing != ST_HEARD)
+            return link->message_waits || st_fail(error, "it spoke out of turn");
     }
 }
 
-static void free_channel(st_migration *migration, channel *link) {
-    st_rank *rank = migration->context.rank;
-    st_link_thread_join(link->thread);
-    end_transfers(migration, link);
-    st_link *spare = st_link_thread_free(link->thread);
-    if (spare && rank->link_count < ST_MAX_WARM_LINKS)
-        rank->links[rank->link_count++] = spare;
-    else if (spare)
-        rank->device->kernels->link->free(spare);
-    st_buf_free(&link->unsent);
+static bool is_expecting(const peer_link *link) {
+    return link->state == LINK_GREETING || st_exchange_is_expecting(&link->exchange);
+}
+
+void st_migration_listen(st_migration *migration) {
+    for (peer_link *link = migration->links; link; link = link->next) {
+        st_error error;
+        if (link->state != LINK_DROPPED && !hear_messages(migration, link, &error))
+            lose_link(migration, link, error.message);
+        else if (is_expecting(link) &&
+                 st_clock_monotonic_s() - link->quiet_since_s > ANSWER_TIMEOUT_S)
+            lose_link(migration, link, "it has stopped answering");
+    }
+}
+
+void st_migration_start(st_migration *migration, st_transfer *transfer) {
+    peer_link *link = find_link(migration, transfer->peer);
+    ST_ASSERT(link);
+    if (!is_expecting(link))
+        link->quiet_since_s = st_clock_monotonic_s();
+    st_exchange_grant(&link->exchange, transfer);
+}
+
+void st_migration_speak(st_migration *migration) {
+    for (st_offer offer;
+         migration->links && st_handoff_next_offer(migration->context.ledger, &offer);)
+        st_exchange_offer(&find_link(migration, offer.peer)->exchange, offer);
+    for (peer_link *link = migration->links; link; link = link->next)
+        st_system_flush(link->socket, &link->exchange.unsent);
+}
+
+float st_migration_pace(const st_migration *migration) {
+    const st_exchange_context *shared = &migration->shared;
+    return shared->receiving_s > 0 ? (float)(shared->received_blocks / shared->receiving_s) : 0;
+}
+
+static void free_link(peer_link *link) {
+    if (link->exchange.lane)
+        st_lane_free(link->exchange.lane);
+    st_exchange_give_up(&link->exchange, true);
+    st_buf_free(&link->exchange.unsent);
+    st_message_reader_free(link->reader);
+    close(link->socket);
     free(link);
 }
 
-static void serve_threads(st_migration *migration) {
+/* False once nothing is left of the link. */
+static bool serve_lane(st_migration *migration, peer_link *link) {
+    if (!link->exchange.lane)
+        return link->state != LINK_DROPPED;
+    st_lane_status status = st_lane_poll(link->exchange.lane);
+    st_exchange_advance(&link->exchange, status.ended);
+    if (status.state == ST_LANE_CLOSED) {
+        lose_link(migration, link, status.failure);
+    } else if (status.state == ST_LANE_OPEN && link->state == LINK_OPENING) {
+        link->state = LINK_UP;
+        if (link->watched)
+            tell_front(migration, link->peer, true);
+    }
+    return status.state != ST_LANE_CLOSED;
+}
+
+static void serve_lanes(st_migration *migration) {
     eventfd_t ignored = 0;
     eventfd_read(migration->wake_fd, &ignored);
-    for (channel **place = &migration->channels, *link; (link = *place);) {
-        st_link_status status = st_link_thread_status(link->thread);
-        if (status.state == ST_LINK_CLOSED) {
-            if (status.failure)
-                log_failure(status.peer, status.failure->message);
-            lose_channel(migration, link);
-            *place = link->next;
-            free_channel(migration, link);
+    for (peer_link **place = &migration->links, *link; (link = *place);) {
+        if (serve_lane(migration, link)) {
+            place = &link->next;
             continue;
         }
-        if (status.state == ST_LINK_OPEN && link->state == CHANNEL_OPENING)
-            bring_up(migration, link, status.peer);
-        end_transfers(migration, link);
-        place = &link->next;
+        *place = link->next;
+        free_link(link);
     }
+}
+
+static void read_socket(st_migration *migration, peer_link *link) {
+    char bytes[READ_BYTES];
+    size_t length = 0;
+    if (st_system_read(link->socket, bytes, sizeof bytes, &length))
+        st_message_reader_feed(link->reader, bytes, length);
+    else
+        lose_link(migration, link, NULL);
 }
 
 static void accept_peer(st_migration *migration) {
     st_error error;
     int socket = st_system_accept(migration->listener, &error);
     if (socket >= 0)
-        add_channel(migration, socket, false, (st_worker_key){0});
+        add_link(migration, socket, false);
     else
         st_log(ST_LOG_WARNING, "%s", error.message);
 }
 
-void st_migration_watch(const st_migration *migration, st_poll_list *watches) {
+int st_migration_watch(const st_migration *migration, st_poll_list *watches) {
+    int timeout_ms = -1;
     ST_PUSH(watches, (struct pollfd){.fd = migration->listener, .events = POLLIN});
     ST_PUSH(watches, (struct pollfd){.fd = migration->wake_fd, .events = POLLIN});
-    for (const channel *link = migration->channels; link; link = link->next) {
-        int events = (link->sending ? POLLIN : POLLRDHUP) | (link->unsent.length ? POLLOUT : 0);
-        ST_PUSH(watches, (struct pollfd){.fd = link->state == CHANNEL_UP ? link->socket : -1,
+    for (const peer_link *link = migration->links; link; link = link->next) {
+        /* A message that waits points into the reader, which must then not be fed. */
+        int events =
+            (link->message_waits ? 0 : POLLIN) | (link->exchange.unsent.length ? POLLOUT : 0);
+        ST_PUSH(watches, (struct pollfd){.fd = link->state == LINK_DROPPED ? -1 : link->socket,
                                          .events = (short)events});
+        if (is_expecting(link))
+            timeout_ms = DEADLINE_CHECK_MS;
     }
+    return timeout_ms;
 }
 
 void st_migration_serve(st_migration *migration, const struct pollfd *watches) {
-    const struct pollfd *watch = &watches[WATCH_FIRST_CHANNEL];
-    for (channel *link = migration->channels; link; link = link->next, watch++)
-        if (watch->revents)
-            serve_socket(migration, link, watch->revents);
+    const struct pollfd *watch = &watches[WATCH_FIRST_LINK];
+    for (peer_link *link = migration->links; link; link = link->next, watch++) {
+        if (watch->revents & POLLIN)
+            read_socket(migration, link);
+        else if (watch->revents & ~POLLOUT)
+            lose_link(migration, link, NULL);
+    }
     if (watches[WATCH_WAKE].revents)
-        serve_threads(migration);
+        serve_lanes(migration);
     if (watches[WATCH_LISTENER].revents)
         accept_peer(migration);
 }
 
 void st_migration_free(st_migration *migration) {
-    for (channel *link = migration->channels; link; link = link->next)
-        drop_channel(migration, link);
-    while (migration->channels) {
-        channel *link = migration->channels;
-        migration->channels = link->next;
-        free_channel(migration, link);
+    for (peer_link *link = migration->links; link; link = link->next)
+        drop_link(migration, link);
+    while (migration->links) {
+        peer_link *link = migration->links;
+        migration->links = link->next;
+        free_link(link);
     }
     close(migration->listener);
     close(migration->wake_fd);

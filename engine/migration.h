@@ -1,10 +1,11 @@
-/* A worker's links to its peers, as the main thread sees them: it accepts and opens them, passes
- * grants between the hand-off and their sockets, and gives the transfers to their threads. Nothing
- * here waits. */
+/* A worker's links to its peers, as the main thread sees them: it accepts, opens and drops them,
+ * and gives each its messages and its transfers. A link is a control socket and a lane, and carries
+ * blocks both ways. Nothing here waits. */
 #pragma once
 
 #include "engine/job.h"
 #include "engine/rank.h"
+#include "scheduler/transfer.h"
 
 typedef struct st_migration st_migration;
 typedef ST_VECTOR(struct pollfd) st_poll_list;
@@ -25,18 +26,26 @@ void st_migration_free(st_migration *migration);
 
 st_str st_migration_address(const st_migration *migration);
 
-/* Opens a link that sends to this peer. The front is told how that went, and when it is lost. */
+/* Opens a link with this peer. The front is told how that went, and when it is lost. */
 void st_migration_connect(st_migration *migration, st_worker_key peer, st_str address);
 
-/* Drops the links to and from a dead peer. */
+/* Drops the link with a dead peer. */
 void st_migration_forget(st_migration *migration, st_worker_key peer);
 
-/* Clears a new run's `hand_to` and `take_from` where there is no link for them. */
-void st_migration_check_links(const st_migration *migration, st_run *run);
+/* The peer if there is a link with it, or else 0. Runs may name only such peers. */
+st_peer_id st_migration_if_linked(const st_migration *migration, st_peer_id peer);
 
-/* Asks for the blocks of the waiting runs that there is now room for. */
-void st_migration_grant(st_migration *migration);
+/* Acts on what peers have said. Call it before planning. */
+void st_migration_listen(st_migration *migration);
 
-/* Appends what to poll for. Serve it with those same entries before any other call. */
-void st_migration_watch(const st_migration *migration, st_poll_list *watches);
+/* After planning: starts each take and fetch, and then sends all that there is to say. */
+void st_migration_start(st_migration *migration, st_transfer *transfer);
+void st_migration_speak(st_migration *migration);
+
+/* Blocks a second, while receiving; 0 until some have come. */
+float st_migration_pace(const st_migration *migration);
+
+/* Appends what to poll for, and returns the poll's timeout in milliseconds. Serve it with those
+ * same entries before any other call. */
+int st_migration_watch(const st_migration *migration, st_poll_list *watches);
 void st_migration_serve(st_migration *migration, const struct pollfd *watches);

@@ -9,6 +9,8 @@ typedef struct {
     ST_VECTOR(st_event_report) events;
     ST_VECTOR(st_token_report) tokens;
     ST_VECTOR(st_token_logprob) tops;
+    ST_VECTOR(st_block_change) changes;
+    ST_VECTOR(st_handover_report) handovers;
 } st_report;
 
 /* Sends and empties the report, unless it holds no news. */

@@ -168,7 +168,10 @@ static void retire_entry(st_stepper *stepper, const st_plan_entry *entry,
     if (in_prompt)
         st_job_reach(job, stays ? ST_EVENT_MIGRATION_END : ST_EVENT_CONTEXT_END, ended.epoch_s,
                      stepper->report);
-    st_batcher_accept(stepper->batcher, run, ends);
+    if (drawn->token == ST_TOKEN_NOT_FINITE)
+        st_batcher_reject(stepper->batcher, run);
+    else
+        st_batcher_accept(stepper->batcher, run, ends);
 }
 
 /* How long the step would have taken through an empty pipeline. A full one ends a step each time

@@ -8,12 +8,14 @@
 #include "base/log.h"
 #include "engine/migration.h"
 #include "engine/stepper.h"
+#include "engine/swapper.h"
 #include "engine/warm_up.h"
+#include "scheduler/handoff.h"
 
 /* The objectives when none are stated: TPOT's in steps of one sequence, TTFT's in TPOTs. */
 static const double DEFAULT_TPOT_STEPS = 4, DEFAULT_TTFT_TPOTS = 20;
 
-enum { WATCH_FRONT, WATCH_STEPS, WATCH_MIGRATION };
+enum { WATCH_FRONT, WATCH_STEPS, WATCH_SWAPS, WATCH_MIGRATION };
 
 typedef struct {
     st_front_socket *front;
@@ -23,19 +25,22 @@ typedef struct {
     st_ledger *ledger;
     st_batcher *batcher;
     st_stepper *stepper;
+    st_swapper *swapper;
     st_migration *migration;
+    st_naming naming;
     st_report report;
     st_poll_list watches;
     st_job_table jobs;
 } worker;
 
-static st_batcher_options batcher_options(const st_config *config, const st_rank *rank,
-                                          double single_step_s) {
+static st_batcher_options batcher_options(const st_config *config, st_worker_key key,
+                                          const st_rank *rank, double single_step_s) {
     st_batcher_options options = {.max_rows = rank->spec.max_rows,
                                   .max_sequences = rank->spec.max_sequences,
                                   .tile_rows = rank->tile_rows,
                                   .ttft_s = INFINITY,
-                                  .tpot_s = INFINITY};
+                                  .tpot_s = INFINITY,
+                                  .stages = config->workers[key.index].pipeline_parallel};
     if (!config->slo.enabled) {
         st_log(ST_LOG_INFO, "one sequence's step takes %.2f ms; scheduling for throughput alone",
                single_step_s * 1e3);
@@ -51,7 +56,7 @@ static st_batcher_options batcher_options(const st_config *config, const st_rank
     return options;
 }
 
-static void announce(worker *self) {
+static void announce(worker *self, double ttft_s) {
     const st_device *device = self->rank->device;
     const st_kv_cache *cache = &self->rank->cache;
     st_log(ST_LOG_INFO, "loaded in %s on %s (%s), with %u KV blocks of %u tokens (%.2f GiB)",
@@ -61,7 +66,9 @@ static void announce(worker *self) {
                          .loaded = {.backend = st_str_from(device->backend),
                                     .transport = st_str_from(device->kernels->link->transport),
                                     .address = st_migration_address(self->migration),
-                                    .blocks = cache->blocks}};
+                                    .blocks = cache->blocks,
+                                    .ttft_s = ttft_s,
+                                    .pace = st_batcher_pace(self->batcher)}};
     st_front_socket_send(self->front, &loaded);
 }
 
@@ -78,14 +85,18 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
     st_rank *rank = self->rank;
     self->ledger =
         st_ledger_create(rank->cache.blocks, rank->cache.block_tokens, rank->spec.max_sequences);
-    self->batcher =
-        st_batcher_create(self->ledger, self->costs, batcher_options(config, rank, single_step_s));
+    st_batcher_options options = batcher_options(config, key, rank, single_step_s);
+    self->batcher = st_batcher_create(self->ledger, self->costs, options);
     self->stepper = st_stepper_create(rank, self->batcher, self->tokenizer, &self->report);
+    self->swapper =
+        st_swapper_create(rank, self->ledger, config->cache.host_gib, &self->report.stats, error);
+    if (!self->swapper)
+        return false;
     self->migration = st_migration_create(
         (st_migration_context){key, rank, self->ledger, &self->jobs, &self->report, self->front},
         error);
     if (self->migration)
-        announce(self);
+        announce(self, options.ttft_s);
     return self->migration != NULL;
 }
 
@@ -99,6 +110,8 @@ static void free_released_jobs(worker *self) {
 static void stop_scheduling(worker *self) {
     if (self->migration)
         st_migration_free(self->migration);
+    if (self->swapper)
+        st_swapper_free(self->swapper);
     st_stepper_free(self->stepper);
     for (int state = 0; state < ST_RUN_RELEASED; state++)
         while (self->ledger->runs[state].first)
@@ -116,6 +129,7 @@ static void stop(worker *self) {
     if (self->tokenizer)
         st_tokenizer_free(self->tokenizer);
     st_cost_model_free(self->costs);
+    st_block_namer_free(self->naming.namer);
     st_report_free(&self->report);
     free(self->watches.items);
 }
@@ -133,6 +147,8 @@ static bool check_record(const worker *self, const st_record *record, st_error *
     uint64_t length = (uint64_t)record->prompt_count + record->max_tokens;
     if (length > spec->max_context || !st_ledger_can_ever_fit(self->ledger, (uint32_t)length))
         return st_fail(error, "the front submitted a sequence that can never fit");
+    if (record->name_count > record->token_count / spec->block_tokens)
+        return st_fail(error, "the front named blocks that the sequence does not fill");
     bool known = true;
     for (uint32_t i = 0; i < record->token_count; i++)
         known &= (uint32_t)record->tokens[i] < spec->vocabulary;
@@ -145,12 +161,22 @@ static bool submit(worker *self, const st_submit_message *message, st_error *err
     if (!check_record(self, &message->record, error))
         return false;
     cancel(self, message->key);
-    st_job *job = st_job_create(message, self->tokenizer);
+    st_job *job = st_job_create(message, self->tokenizer, &self->naming);
     job->sampling.logprobs = ST_MIN(job->sampling.logprobs, (int32_t)self->rank->spec.vocabulary);
-    st_migration_check_links(self->migration, &job->run);
+    st_run *run = &job->run;
+    run->hand_to = st_migration_if_linked(self->migration, run->hand_to);
+    run->take_from = st_migration_if_linked(self->migration, run->take_from);
+    run->fetch_from = st_migration_if_linked(self->migration, run->fetch_from);
     st_job_table_add(&self->jobs, job);
     st_ledger_add(self->ledger, &job->run);
     return true;
+}
+
+static void evacuate(worker *self, st_evacuate_message message) {
+    st_job *job = st_job_table_find(&self->jobs, message.key.id, NULL);
+    if (job && job->key.attempt == message.key.attempt)
+        st_handoff_evacuate(self->ledger, &job->run,
+                            st_migration_if_linked(self->migration, st_peer_id_of(message.to)));
 }
 
 static bool obey(worker *self, const st_message *message, st_error *error) {
@@ -159,6 +185,13 @@ static bool obey(worker *self, const st_message *message, st_error *error) {
         return submit(self, &message->submit, error);
     case ST_MESSAGE_CANCEL:
         cancel(self, message->cancel);
+        return true;
+    case ST_MESSAGE_EVACUATE:
+        evacuate(self, message->evacuate);
+        return true;
+    case ST_MESSAGE_FLUSH:
+        st_ledger_flush(self->ledger);
+        self->report.stats.flushes++;
         return true;
     case ST_MESSAGE_CONNECT:
         st_migration_connect(self->migration, message->connect.peer, message->connect.address);
@@ -183,17 +216,47 @@ static bool obey_front(worker *self, st_error *error) {
     }
 }
 
-static void send_report(worker *self) {
+static void count_stats(worker *self) {
     const st_ledger *ledger = self->ledger;
     st_worker_stats *stats = &self->report.stats;
-    stats->blocks_free = st_block_pool_available(ledger->pool);
+    stats->blocks_cached = st_block_pool_cached(ledger->pool);
+    stats->blocks_free = st_block_pool_available(ledger->pool) - stats->blocks_cached;
     stats->blocks_used = st_block_pool_used(ledger->pool);
     stats->waiting = ledger->runs[ST_RUN_WAITING].count;
     stats->running = 0;
     for (int state = ST_RUN_WAITING + 1; state < ST_RUN_RELEASED; state++)
         stats->running += ledger->runs[state].count;
     stats->preemptions = ledger->preemptions;
+    stats->host_blocks = ledger->host_blocks;
+    stats->host_blocks_cached =
+        st_block_pool_cached(ledger->host) + st_block_pool_used(ledger->host);
+    stats->pace = st_batcher_pace(self->batcher);
+    stats->pace.received_blocks_per_s = st_migration_pace(self->migration);
+}
+
+static void send_report(worker *self) {
+    st_ledger *ledger = self->ledger;
+    count_stats(self);
+    for (st_block_change change; st_ledger_next_change(ledger, &change);)
+        if (self->naming.reuses)
+            ST_PUSH(&self->report.changes, change);
+    for (size_t i = 0; i < ledger->handovers.count; i++) {
+        st_handover handover = ledger->handovers.items[i];
+        ST_PUSH(&self->report.handovers,
+                (st_handover_report){st_job_of(handover.run)->key, handover.has_blocks});
+    }
+    ledger->handovers.count = 0;
     st_report_send(&self->report, self->front);
+}
+
+static void start_transfers(worker *self) {
+    for (st_transfer *transfer; (transfer = st_transfer_next(self->ledger));) {
+        if (st_transfer_is_local(transfer))
+            st_swapper_start(self->swapper, transfer);
+        else
+            st_migration_start(self->migration, transfer);
+    }
+    st_migration_speak(self->migration);
 }
 
 static bool wait_for_news(worker *self, st_error *error) {
@@ -201,23 +264,25 @@ static bool wait_for_news(worker *self, st_error *error) {
     watches->count = 0;
     ST_PUSH(watches, st_front_socket_watch(self->front));
     ST_PUSH(watches, (struct pollfd){.fd = st_stepper_fd(self->stepper), .events = POLLIN});
-    st_migration_watch(self->migration, watches);
-    return poll(watches->items, watches->count, -1) >= 0 || errno == EINTR ||
+    ST_PUSH(watches, (struct pollfd){.fd = st_swapper_fd(self->swapper), .events = POLLIN});
+    int timeout_ms = st_migration_watch(self->migration, watches);
+    return poll(watches->items, watches->count, timeout_ms) >= 0 || errno == EINTR ||
            st_fail(error, "cannot poll: %s", strerror(errno));
 }
 
 static bool serve(worker *self, st_error *error) {
     while (obey_front(self, error)) {
-        /* Planning may admit a run that stood before some that wait for their blocks. */
-        st_migration_grant(self->migration);
+        st_migration_listen(self->migration);
         st_stepper_queue(self->stepper);
-        st_migration_grant(self->migration);
+        start_transfers(self);
         send_report(self);
         free_released_jobs(self);
         if (!wait_for_news(self, error))
             return false;
         const struct pollfd *watches = self->watches.items;
         st_migration_serve(self->migration, watches + WATCH_MIGRATION);
+        if (watches[WATCH_SWAPS].revents && !st_swapper_serve(self->swapper, error))
+            return false;
         if (watches[WATCH_STEPS].revents) {
             if (!st_stepper_retire(self->stepper, error))
                 return false;
@@ -230,11 +295,13 @@ static bool serve(worker *self, st_error *error) {
 }
 
 bool st_worker_run(st_front_socket *front, const st_config *config, st_worker_key key,
-                   const char *model_folder) {
+                   const st_cache_key *cache_key, const char *model_folder) {
     st_error error;
     worker *self = st_alloc(1, sizeof *self);
     self->front = front;
     self->costs = st_cost_model_create();
+    self->naming = (st_naming){st_block_namer_create(cache_key), config->cache.block_tokens,
+                               config->cache.prefix_reuse};
     bool served = start(self, config, key, model_folder, &error) && serve(self, &error);
     /* Said before the clean-up, which a failed device may never let end. */
     if (!served)

@@ -6,4 +6,4 @@
 
 /* True when it ends because the front has hung up. Otherwise it has told the front why. */
 bool st_worker_run(st_front_socket *front, const st_config *config, st_worker_key key,
-                   const char *model_folder);
+                   const st_cache_key *cache_key, const char *model_folder);

@@ -11,6 +11,7 @@
 #include "base/sampling.h"
 #include "base/tensor.h"
 #include "kernels/group.h"
+#include "kernels/host_store.h"
 #include "kernels/kv_cache.h"
 #include "kernels/link.h"
 
@@ -174,6 +175,7 @@ typedef struct {
                    const st_sample_request *requests, uint32_t count);
 
     const st_link_calls *link;
+    const st_host_store_calls *host_store;
     const st_group_calls *group;
 } st_kernels;
 

@@ -65,6 +65,7 @@ static void code_stats(codec *c, st_worker_stats *stats) {
     CODE(c, stats->migrated_sequences);
     CODE(c, stats->migrated_blocks);
     CODE(c, stats->migrated_bytes);
+    CODE(c, stats->fetched_blocks);
     CODE(c, stats->flushes);
     CODE(c, stats->host_blocks);
     CODE(c, stats->host_blocks_cached);

@@ -141,6 +141,7 @@ typedef struct {
     uint32_t running, waiting;
     uint64_t preemptions;                                         /* since the worker started */
     uint64_t migrated_sequences, migrated_blocks, migrated_bytes; /* received, likewise */
+    uint64_t fetched_blocks; /* from a peer's cache, and not counted above */
     uint64_t flushes;
     uint32_t host_blocks, host_blocks_cached;
     uint64_t saved_blocks, restored_blocks; /* to and from the host tier */

@@ -1,32 +1,42 @@
 #include "wire/peer.h"
 
-enum { MAGIC = 0x31767473 }; /* "stv1" */
+#include "wire/codec.h"
 
-st_peer_frame st_peer_encode(st_peer_message message) {
-    if (message.type == ST_PEER_HELLO) {
-        st_worker_key sender = message.hello.sender, receiver = message.hello.receiver;
-        uint64_t bytes = message.hello.block_bytes;
-        return (st_peer_frame){{MAGIC, message.type, sender.index, sender.incarnation,
-                                receiver.index, receiver.incarnation, (uint32_t)bytes,
-                                (uint32_t)(bytes >> 32)}};
+static void code_peer_message(codec *c, void *coded) {
+    st_peer_message *message = coded;
+    st_peer_blocks *blocks = &message->blocks;
+    message->type = code_choice(c, message->type, ST_PEER_PROCEED);
+    switch (message->type) {
+    case ST_PEER_HELLO:
+    case ST_PEER_WELCOME:
+        code_worker_key(c, &message->greeting.from);
+        code_worker_key(c, &message->greeting.to);
+        CODE(c, message->greeting.block_bytes);
+        CODE(c, message->greeting.ticket);
+        code_text(c, &message->greeting.lane_address);
+        break;
+    case ST_PEER_OFFER:
+    case ST_PEER_GRANT:
+        blocks->names = code_array(c, blocks->names, &blocks->name_count, sizeof(st_block_name));
+        code_sequence_key(c, &blocks->key);
+        CODE(c, blocks->first);
+        CODE(c, blocks->length);
+        break;
+    case ST_PEER_ANSWER:
+        CODE(c, message->count);
+        break;
+    case ST_PEER_PROCEED:
+        break;
     }
-    st_sequence_key key = message.blocks.key;
-    return (st_peer_frame){{MAGIC, message.type, (uint32_t)key.id, (uint32_t)(key.id >> 32),
-                            key.attempt, message.blocks.length}};
 }
 
-bool st_peer_decode(st_peer_message *message, st_peer_frame frame, st_error *error) {
-    const uint32_t *words = frame.words;
-    if (words[0] != MAGIC || words[1] > ST_PEER_REFUSE)
-        return st_fail(error, "its message is malformed; run one version of stserve throughout");
-    *message = (st_peer_message){.type = words[1]};
-    if (message->type == ST_PEER_HELLO) {
-        message->hello.sender = (st_worker_key){words[2], words[3]};
-        message->hello.receiver = (st_worker_key){words[4], words[5]};
-        message->hello.block_bytes = words[6] | (uint64_t)words[7] << 32;
-    } else {
-        message->blocks.key = (st_sequence_key){words[2] | (uint64_t)words[3] << 32, words[4]};
-        message->blocks.length = words[5];
-    }
-    return true;
+void st_peer_encode(st_buf *out, const st_peer_message *message) {
+    st_peer_message copy = *message;
+    st_frame_encode(out, code_peer_message, &copy);
+}
+
+st_read_status st_peer_decode(st_message_reader *reader, st_peer_message *message,
+                              st_error *error) {
+    memset(message, 0, sizeof *message);
+    return st_frame_decode(reader, code_peer_message, message, error);
 }

@@ -1,41 +1,46 @@
-/* What two workers say on the socket of a link, which carries blocks from a sender to a receiver.
- * Frames have one size, so that one can be read without touching the bytes of the blocks after it.
+/* What two workers say on the control socket of a link. The blocks themselves go by its lane.
  *
- *   sender    HELLO          SEND, blocks...   REFUSE
- *   receiver         READY   GRANT             GRANT
- *
- * Grants are answered in order, which fixes the order of the transfers at both ends. */
+ * The end that dials says HELLO, and the other WELCOME. After that either may OFFER blocks, or ask
+ * for some with a GRANT, and grants get their ANSWERs in order. Both ends must put the transfers on
+ * the lane in one order, so the dialling end fixes it: a transfer's place is that of the dialler's
+ * ANSWER if it sends, and of its PROCEED if it receives. An answer of no blocks has no transfer. */
 #pragma once
 
 #include "wire/messages.h"
 
-enum { ST_PEER_FRAME_BYTES = 32 };
-
 typedef enum {
     ST_PEER_HELLO,
-    ST_PEER_READY,
+    ST_PEER_WELCOME,
+    ST_PEER_OFFER,
     ST_PEER_GRANT,
-    ST_PEER_SEND,
-    ST_PEER_REFUSE, /* the blocks are gone, and must be recomputed */
+    ST_PEER_ANSWER,
+    ST_PEER_PROCEED,
 } st_peer_message_type;
+
+typedef struct {
+    st_worker_key from, to;
+    uint64_t block_bytes, ticket;
+    st_str lane_address;
+} st_peer_greeting;
+
+typedef struct {
+    const st_block_name *names;
+    uint32_t name_count;
+    /* Of a grant for a sequence that is held; otherwise 0. It is `length` tokens long, and its
+     * blocks are wanted from `first` on, the last one too although it has no name. */
+    st_sequence_key key;
+    uint32_t first, length;
+} st_peer_blocks;
 
 typedef struct {
     st_peer_message_type type;
     union {
-        struct {
-            st_worker_key sender, receiver;
-            uint64_t block_bytes;
-        } hello;
-        struct {
-            st_sequence_key key;
-            uint32_t length; /* of the sequence, in tokens */
-        } blocks;            /* of a grant and of its answer */
+        st_peer_greeting greeting; /* HELLO and WELCOME */
+        st_peer_blocks blocks;     /* OFFER and GRANT */
+        uint32_t count;            /* ANSWER: how many of the first blocks asked for will come */
     };
 } st_peer_message;
 
-typedef struct {
-    uint32_t words[ST_PEER_FRAME_BYTES / sizeof(uint32_t)];
-} st_peer_frame;
-
-st_peer_frame st_peer_encode(st_peer_message message);
-bool st_peer_decode(st_peer_message *message, st_peer_frame frame, st_error *error);
+/* As st_message_encode and st_message_reader_next do. */
+void st_peer_encode(st_buf *out, const st_peer_message *message);
+st_read_status st_peer_decode(st_message_reader *reader, st_peer_message *message, st_error *error);

@@ -10,6 +10,7 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/group.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/host_store.h"
 #include "kernels/cpu/link.h"
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/projection.h"
@@ -111,6 +112,7 @@ static const st_kernels KERNELS = {
     .sampler_reset = st_cpu_sampler_reset,
     .sample = st_cpu_sample,
     .link = &st_cpu_link,
+    .host_store = &st_cpu_host_store,
     .group = &st_cpu_group,
 };
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/group.h"
+#include "kernels/cuda/host_store.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/link.h"
 #include "kernels/cuda/projection.h"
@@ -211,6 +212,7 @@ static st_kernels make_table() {
     table.sampler_reset = sampler_reset;
     table.sample = sample;
     table.link = &NCCL_LINK;
+    table.host_store = &PINNED_STORE;
     table.group = &NCCL_GROUP;
     return table;
 }

@@ -116,7 +116,7 @@ def check_64_under_preemption(model, blocks, bodies):
     assert restarts(status) == 0
     assert status["migration"]["requests"] == 64
     assert status["migration"]["blocks"] == sum(-(-len(b["prompt"]) // BLOCK) for b in bodies)
-    assert [worker["blocks"]["free"] for worker in status["workers"]] == [blocks, blocks]
+    assert [w["blocks"]["free"] + w["blocks"]["cached"] for w in status["workers"]] == [blocks] * 2
 
 
 def test_64_requests_under_preemption_equal_each_alone(tiny_model):

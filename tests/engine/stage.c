@@ -4,15 +4,18 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "engine/engine.h"
+#include "engine/lane.h"
 #include "engine/system.h"
 #include "kernels/link.h"
 
-enum { VOCABULARY = 64, TIMEOUT_S = 60 };
+enum { VOCABULARY = 64, TIMEOUT_S = 60, PEER_BLOCKS = 12 };
 
 static const char *const FILES[][2] = {
     {"config.json",
@@ -36,6 +39,35 @@ static pthread_t thread;
 static st_message_reader *reader;
 static st_buf address;
 
+static struct {
+    st_rank *rank;
+    st_lane *lane;
+    st_message_reader *reader;
+    int socket, wake_fd;
+    bool dials;
+    uint64_t ticket, pushed;
+} peer;
+
+static void write_frame(int socket, st_buf *frame) {
+    st_error error;
+    bool written = st_link_pass_bytes((st_link_end){socket, true, TIMEOUT_S}, frame->data,
+                                      frame->length, &error);
+    cr_assert(written, "%s", error.message);
+    st_buf_free(frame);
+}
+
+static void open_peer(void) {
+    st_config config;
+    st_error error;
+    cr_assert(st_config_parse(&config, st_str_from(CONFIG), &error));
+    config.cache.blocks = PEER_BLOCKS;
+    peer.rank = st_rank_open(&config, (st_rank_place){WORKER, 0, -1}, folder, &error);
+    cr_assert(peer.rank, "%s", error.message);
+    memset(peer.rank->cache.data, 0xFF, (size_t)PEER_BLOCKS * BLOCK_BYTES);
+    peer.wake_fd = st_system_wake_fd();
+    st_config_free(&config);
+}
+
 static void *run_worker(void *context) {
     exit_status = st_engine_run(sockets[1], 0);
     return context;
@@ -57,6 +89,7 @@ void stage_open(void) {
     tell((st_message){ST_MESSAGE_SETUP,
                       .setup = {WORKER, st_str_from(CONFIG), st_str_from(folder), {{1}}}});
     HEAR_UNTIL(address.length > 0);
+    open_peer();
     for (size_t i = 0; i < ST_COUNT(FILES); i++) {
         unlink(paths[i]);
         free(paths[i]);
@@ -69,18 +102,23 @@ int stage_close(void) {
     pthread_join(thread, NULL);
     st_message_reader_free(reader);
     st_buf_free(&address);
+    peer_hang_up();
+    st_rank_close(peer.rank);
     return exit_status;
 }
 
 void tell(st_message message) {
     st_buf frame = {0};
     st_message_encode(&frame, &message);
-    peer_write(sockets[0], frame.data, frame.length);
-    st_buf_free(&frame);
+    write_frame(sockets[0], &frame);
 }
 
 static void note_report(const st_report_message *report) {
     front.stats = report->stats;
+    for (uint32_t i = 0; i < report->handover_count; i++)
+        front.handover = report->handovers[i];
+    for (uint32_t i = 0; i < report->event_count; i++)
+        front.sequences[report->events[i].key.id].cached_tokens = report->events[i].cached_tokens;
     for (uint32_t i = 0; i < report->token_count; i++) {
         const st_token_report *token = &report->tokens[i];
         sequence *whole = &front.sequences[token->key.id];
@@ -127,59 +165,102 @@ void submit(st_sequence_key key, st_worker_key hand_to, st_worker_key take_from)
                         .token_count = whole->length,
                         .prompt_count = whole->prompt_length,
                         .max_tokens = OUTPUTS,
+                        .root = {{key.id}},
                         .sampling = {.top_p = 1, .repetition_penalty = 1}};
     tell((st_message){ST_MESSAGE_SUBMIT, .submit = {key, hand_to, take_from, record, NOBODY}});
 }
 
-void peer_write(int socket, const void *bytes, size_t length) {
-    st_error error;
-    bool written =
-        st_link_pass_bytes((st_link_end){socket, true, TIMEOUT_S}, (void *)bytes, length, &error);
-    cr_assert(written, "%s", error.message);
+void peer_tell(st_peer_message message) {
+    st_buf frame = {0};
+    st_peer_encode(&frame, &message);
+    write_frame(peer.socket, &frame);
 }
 
-void peer_read(int socket, void *bytes, size_t length) {
-    st_error error;
-    bool whole = st_link_pass_bytes((st_link_end){socket, false, TIMEOUT_S}, bytes, length, &error);
-    cr_assert(whole, "%s", error.message);
+static void wait_for(int fd) {
+    cr_assert_eq(poll(&(struct pollfd){fd, POLLIN, 0}, 1, TIMEOUT_S * 1000), 1, "it never came");
 }
 
-void peer_tell(int socket, st_peer_message_type type, uint64_t id) {
-    st_peer_message message = {type, .blocks = {{id, 0}, front.sequences[id].length}};
-    st_peer_frame frame = st_peer_encode(message);
-    peer_write(socket, &frame, sizeof frame);
+st_peer_message peer_hear(st_peer_message_type type) {
+    for (;;) {
+        st_peer_message message;
+        st_error error;
+        st_read_status status = st_peer_decode(peer.reader, &message, &error);
+        if (status == ST_READ_MESSAGE && message.type == type)
+            return message;
+        if (status != ST_READ_MORE) {
+            cr_assert(status == ST_READ_MESSAGE && message.type == ST_PEER_OFFER);
+            continue;
+        }
+        char bytes[4096];
+        size_t length = 0;
+        wait_for(peer.socket);
+        cr_assert(st_system_read(peer.socket, bytes, sizeof bytes, &length));
+        st_message_reader_feed(peer.reader, bytes, length);
+    }
 }
 
-st_peer_message_type peer_hear(int socket) {
-    st_peer_frame frame;
-    st_peer_message message;
-    st_error error;
-    peer_read(socket, &frame, sizeof frame);
-    cr_assert(st_peer_decode(&message, frame, &error));
-    return message.type;
-}
-
-int link_from_worker(void) {
+static int accept_worker(void) {
     st_buf name = {0};
     st_error error;
-    struct pollfd listener = {st_system_listen(&name, &error), POLLIN, 0};
+    int listener = st_system_listen(&name, &error);
     tell((st_message){ST_MESSAGE_CONNECT, .connect = {PEER, st_buf_str(&name)}});
-    cr_assert_eq(poll(&listener, 1, TIMEOUT_S * 1000), 1);
-    int socket = st_system_accept(listener.fd, &error), links_up = front.links_up;
-    close(listener.fd);
+    wait_for(listener);
+    int socket = st_system_accept(listener, &error);
+    close(listener);
     st_buf_free(&name);
-    cr_assert_eq(peer_hear(socket), ST_PEER_HELLO);
-    peer_tell(socket, ST_PEER_READY, 0);
-    HEAR_UNTIL(front.links_up > links_up);
     return socket;
 }
 
-int link_to_worker(void) {
+void peer_link(bool worker_dials) {
     st_error error;
-    int socket = st_system_connect(st_buf_str(&address), &error);
-    st_peer_frame hello =
-        st_peer_encode((st_peer_message){ST_PEER_HELLO, .hello = {PEER, WORKER, BLOCK_BYTES}});
-    peer_write(socket, &hello, sizeof hello);
-    cr_assert_eq(peer_hear(socket), ST_PEER_READY);
-    return socket;
+    int links_up = front.links_up;
+    peer.dials = !worker_dials;
+    peer.reader = st_message_reader_create();
+    peer.socket = worker_dials ? accept_worker() : st_system_connect(st_buf_str(&address), &error);
+    peer.pushed = 0;
+    st_peer_greeting own = {PEER, WORKER, BLOCK_BYTES, ++peer.ticket, st_lane_address(peer.rank)};
+    peer_tell((st_peer_message){peer.dials ? ST_PEER_HELLO : ST_PEER_WELCOME, .greeting = own});
+    st_peer_greeting other = peer_hear(peer.dials ? ST_PEER_WELCOME : ST_PEER_HELLO).greeting;
+    peer.lane = st_lane_open(
+        peer.rank, (st_lane_options){other.ticket, peer.dials, other.lane_address, peer.wake_fd});
+    if (peer.dials)
+        tell((st_message){ST_MESSAGE_CONNECT, .connect = {PEER, ST_STR("unused")}});
+    HEAR_UNTIL(front.links_up > links_up);
+}
+
+void peer_hang_up(void) {
+    if (!peer.lane)
+        return;
+    close(peer.socket);
+    st_lane_free(peer.lane);
+    st_message_reader_free(peer.reader);
+    peer.lane = NULL;
+}
+
+uint32_t peer_grant(uint64_t id) {
+    st_peer_blocks wanted = {.key = {id, 0}, .length = front.sequences[id].length};
+    peer_tell((st_peer_message){ST_PEER_GRANT, .blocks = wanted});
+    uint32_t count = peer_hear(ST_PEER_ANSWER).count;
+    if (count > 0 && peer.dials)
+        peer_tell((st_peer_message){.type = ST_PEER_PROCEED});
+    return count;
+}
+
+void peer_answer(uint32_t count) {
+    peer_hear(ST_PEER_GRANT);
+    peer_tell((st_peer_message){ST_PEER_ANSWER, .count = count});
+    if (count > 0 && !peer.dials)
+        peer_hear(ST_PEER_PROCEED);
+}
+
+void peer_move(bool sending, uint32_t first, uint32_t count) {
+    uint32_t blocks[PEER_BLOCKS];
+    for (uint32_t i = 0; i < count; i++)
+        blocks[i] = first + i;
+    st_lane_push(peer.lane, sending, blocks, count);
+    for (peer.pushed++; st_lane_poll(peer.lane).ended < peer.pushed;) {
+        eventfd_t ignored = 0;
+        wait_for(peer.wake_fd);
+        eventfd_read(peer.wake_fd, &ignored);
+    }
 }

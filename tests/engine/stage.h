@@ -1,6 +1,6 @@
 /* One real worker on a thread, with the test playing its front and its peer. The model has dummy
- * weights, and blocks so large that a socket cannot hold one: a transfer stalls until it is read.
- */
+ * weights, and blocks so large that a socket cannot hold one: a transfer stalls until the test has
+ * put its own end on the lane. */
 #pragma once
 
 #include "wire/peer.h"
@@ -13,6 +13,7 @@ typedef struct {
     int32_t tokens[BLOCK_TOKENS * POOL_BLOCKS];
     float logprobs[BLOCK_TOKENS * POOL_BLOCKS];
     uint32_t length, prompt_length;
+    uint32_t cached_tokens;
     bool finished;
 } sequence;
 
@@ -21,6 +22,7 @@ typedef struct {
     st_worker_stats stats;
     sequence sequences[MAX_ID];
     int links_up, links_down, heartbeats;
+    st_handover_report handover; /* the last */
     st_error failure;
 } heard;
 
@@ -40,13 +42,20 @@ void hear(void);
 
 /* Makes up sequence `id`'s prompt. Equal seeds give equal prompts. */
 void compose(uint64_t id, uint32_t length, uint64_t seed);
+/* Each id has its own salt, so sequences share no block. */
 void submit(st_sequence_key key, st_worker_key hand_to, st_worker_key take_from);
 
-/* Each returns the peer's socket of an open link. */
-int link_from_worker(void);
-int link_to_worker(void);
+/* Opens the peer's link with the worker, from either end; or breaks it. */
+void peer_link(bool worker_dials);
+void peer_hang_up(void);
 
-void peer_write(int socket, const void *bytes, size_t length);
-void peer_read(int socket, void *bytes, size_t length);
-void peer_tell(int socket, st_peer_message_type type, uint64_t id);
-st_peer_message_type peer_hear(int socket);
+void peer_tell(st_peer_message message);
+/* The next message that is not an offer, which must be of this type. */
+st_peer_message peer_hear(st_peer_message_type type);
+
+/* Asks for all the blocks of a held sequence, and returns how many will come. */
+uint32_t peer_grant(uint64_t id);
+/* Hears a grant, and promises this many blocks. */
+void peer_answer(uint32_t count);
+/* Sends or receives `count` blocks of the peer's pool from `first` on. At first they hold NaN. */
+void peer_move(bool sending, uint32_t first, uint32_t count);

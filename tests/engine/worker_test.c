@@ -1,14 +1,15 @@
 #include <criterion/criterion.h>
 #include <criterion/redirect.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "tests/engine/stage.h"
 
 /* Two sequences of this prompt length cannot share the pool. */
 enum { PROMPT = 40, PROMPT_BLOCKS = 3, ALONE = 0, SEED = 5 };
 
-static char blocks[PROMPT_BLOCKS * BLOCK_BYTES], other_blocks[sizeof blocks];
+/* Places in the peer's pool. */
+enum { KEPT = 0, OTHERS = PROMPT_BLOCKS, NOT_FINITE = 2 * PROMPT_BLOCKS };
+
 static int expected_status;
 
 static st_sequence_key key(uint64_t id) {
@@ -60,94 +61,124 @@ static void expect_no_room_for(uint64_t id) {
     cr_assert_eq(front.stats.blocks_used, PROMPT_BLOCKS);
 }
 
-static void take_blocks(int socket, uint64_t id, char *into) {
-    peer_tell(socket, ST_PEER_GRANT, id);
-    cr_assert_eq(peer_hear(socket), ST_PEER_SEND);
-    peer_read(socket, into, sizeof blocks);
+static void take_blocks(uint64_t id, uint32_t place) {
+    cr_assert_eq(peer_grant(id), PROMPT_BLOCKS);
+    peer_move(false, place, PROMPT_BLOCKS);
 }
 
-Test(worker, blocks_that_it_sent_continue_the_sequence_when_it_gets_them_back) {
-    int from_worker = link_from_worker(), to_worker = link_to_worker();
-    prefill_and_hold(1, SEED);
-    take_blocks(from_worker, 1, blocks);
-    prefill_and_hold(2, SEED + 1);
-    take_blocks(from_worker, 2, other_blocks);
+static void give_blocks(uint32_t place, uint32_t count) {
+    peer_answer(count);
+    peer_move(true, place, count);
+}
 
-    const char *payloads[] = {blocks, other_blocks};
+static void send_blocks_there_and_back(bool worker_dials) {
+    peer_link(worker_dials);
+    prefill_and_hold(1, SEED);
+    take_blocks(1, KEPT);
+    prefill_and_hold(2, SEED + 1);
+    take_blocks(2, OTHERS);
     for (uint64_t id = 3; id < 5; id++) {
         offer(id);
-        cr_assert_eq(peer_hear(to_worker), ST_PEER_GRANT);
-        peer_tell(to_worker, ST_PEER_SEND, id);
-        peer_write(to_worker, payloads[id - 3], sizeof blocks);
+        give_blocks(id == 3 ? KEPT : OTHERS, PROMPT_BLOCKS);
         HEAR_UNTIL(front.sequences[id].finished);
     }
     expect_as_alone(3);
     cr_expect_neq(front.sequences[4].logprobs[PROMPT + 1],
                   front.sequences[ALONE].logprobs[PROMPT + 1], "it must not have recomputed");
-    cr_expect_eq(front.stats.migrated_bytes, 2 * sizeof blocks);
+    cr_expect_eq(front.stats.migrated_bytes, 2ULL * PROMPT_BLOCKS * BLOCK_BYTES);
+}
+
+Test(worker, blocks_that_it_sent_continue_the_sequence_when_they_come_back) {
+    send_blocks_there_and_back(true);
+}
+
+Test(worker, a_link_that_the_peer_dialled_carries_blocks_both_ways_too) {
+    send_blocks_there_and_back(false);
+}
+
+Test(worker, computes_what_a_short_answer_leaves_out) {
+    peer_link(true);
+    prefill_and_hold(1, SEED);
+    take_blocks(1, KEPT);
+    offer(2);
+    give_blocks(KEPT, 1);
+    expect_as_alone(2);
+    cr_expect_eq(front.sequences[2].cached_tokens, BLOCK_TOKENS);
 }
 
 Test(worker, after_a_cancel_in_mid_transfer_no_late_write_reaches_the_next_owner) {
-    int socket = link_to_worker();
-    memset(blocks, 0xFF, sizeof blocks);
+    peer_link(false);
     offer(1);
-    cr_assert_eq(peer_hear(socket), ST_PEER_GRANT);
-    peer_tell(socket, ST_PEER_SEND, 1);
-    peer_write(socket, blocks, BLOCK_BYTES);
+    peer_answer(PROMPT_BLOCKS);
     tell((st_message){ST_MESSAGE_CANCEL, .cancel = key(1)});
     expect_no_room_for(2);
-    peer_write(socket, blocks, sizeof blocks - BLOCK_BYTES);
+    peer_move(true, NOT_FINITE, PROMPT_BLOCKS);
     expect_as_alone(2);
     cr_expect_eq(front.sequences[1].length, PROMPT + 1);
 }
 
-Test(worker, a_slow_transfer_pins_its_source_through_a_cancel_and_stalls_no_step) {
-    int socket = link_from_worker();
-    prefill_and_hold(1, SEED + 1);
-    peer_tell(socket, ST_PEER_GRANT, 1);
-    cr_assert_eq(peer_hear(socket), ST_PEER_SEND);
+Test(worker, a_slow_transfer_pins_its_source_under_eviction_pressure_and_stalls_no_step) {
+    peer_link(true);
+    prefill_and_hold(1, SEED);
+    cr_assert_eq(peer_grant(1), PROMPT_BLOCKS);
     tell((st_message){ST_MESSAGE_CANCEL, .cancel = key(1)});
-    compose(2, 4, SEED);
+    tell((st_message){.type = ST_MESSAGE_FLUSH});
+    compose(2, 4, SEED + 1);
     submit(key(2), NOBODY, NOBODY);
     HEAR_UNTIL(front.sequences[2].finished);
     expect_no_room_for(3);
-    peer_read(socket, blocks, sizeof blocks);
+    peer_move(false, KEPT, PROMPT_BLOCKS);
     expect_as_alone(3);
+    offer(4);
+    give_blocks(KEPT, PROMPT_BLOCKS);
+    expect_as_alone(4);
 }
 
 Test(worker, grants_only_when_it_has_room_and_recomputes_what_is_refused) {
-    int socket = link_to_worker();
+    peer_link(false);
     offer(1);
     offer(2);
     HEAR_UNTIL(front.stats.running == 1 && front.stats.waiting == 1);
-    for (uint64_t id = 1; id <= 2; id++) {
-        cr_assert_eq(peer_hear(socket), ST_PEER_GRANT);
-        peer_tell(socket, ST_PEER_REFUSE, id);
-    }
+    peer_answer(0);
+    peer_answer(0);
     expect_as_alone(2);
     expect_as_alone(1);
     cr_expect_eq(front.stats.migrated_sequences, 0);
 }
 
+Test(worker, two_full_workers_that_hold_blocks_for_each_other_do_not_wait_for_ever) {
+    peer_link(true);
+    prefill_and_hold(1, SEED + 1);
+    offer(2);
+    peer_answer(0);
+    expect_as_alone(2);
+}
+
 Test(worker, recomputes_when_the_sender_dies_in_mid_transfer) {
-    int socket = link_to_worker();
-    memset(blocks, 0xFF, sizeof blocks);
+    peer_link(true);
     offer(1);
     offer(2);
-    cr_assert_eq(peer_hear(socket), ST_PEER_GRANT);
-    peer_tell(socket, ST_PEER_SEND, 1);
-    peer_write(socket, blocks, sizeof blocks - 1);
-    close(socket);
+    peer_answer(PROMPT_BLOCKS);
+    peer_move(true, NOT_FINITE, PROMPT_BLOCKS - 1);
+    peer_hang_up();
     expect_as_alone(2);
     expect_as_alone(1);
 }
 
 Test(worker, recomputes_when_the_front_gives_up_on_a_frozen_sender) {
-    int socket = link_to_worker();
+    peer_link(false);
     offer(1);
-    cr_assert_eq(peer_hear(socket), ST_PEER_GRANT);
+    peer_hear(ST_PEER_GRANT);
     tell((st_message){ST_MESSAGE_LINK, .link = {PEER, false}});
     expect_as_alone(1);
+}
+
+Test(worker, drops_a_peer_that_promises_more_blocks_than_were_asked_for) {
+    peer_link(false);
+    offer(1);
+    peer_answer(PROMPT_BLOCKS + 1);
+    expect_as_alone(1);
+    cr_expect_eq(front.links_down, 1);
 }
 
 Test(worker, without_a_link_it_holds_nothing_and_waits_for_nothing) {
@@ -157,39 +188,46 @@ Test(worker, without_a_link_it_holds_nothing_and_waits_for_nothing) {
     expect_as_alone(1);
 }
 
-Test(worker, refuses_a_grant_for_blocks_that_were_cancelled) {
-    int socket = link_from_worker();
+Test(worker, has_no_blocks_for_a_sequence_that_was_cancelled) {
+    peer_link(true);
     prefill_and_hold(1, SEED);
     tell((st_message){ST_MESSAGE_CANCEL, .cancel = key(1)});
     HEAR_UNTIL(front.stats.blocks_used == 0);
-    peer_tell(socket, ST_PEER_GRANT, 1);
-    cr_expect_eq(peer_hear(socket), ST_PEER_REFUSE);
+    cr_expect_eq(peer_grant(1), 0);
 }
 
 Test(worker, a_lost_link_frees_held_blocks_is_reported_and_can_be_opened_again) {
-    int socket = link_from_worker();
+    peer_link(true);
     prefill_and_hold(1, SEED);
     cr_expect_eq(front.stats.blocks_used, PROMPT_BLOCKS);
-    close(socket);
+    peer_hang_up();
     HEAR_UNTIL(front.links_down == 1 && front.stats.blocks_used == 0);
-    socket = link_from_worker();
+    peer_link(true);
     prefill_and_hold(2, SEED);
-    take_blocks(socket, 2, blocks);
+    take_blocks(2, KEPT);
 }
 
 Test(worker, a_later_attempt_replaces_an_earlier_one_and_outlives_its_cancel) {
-    link_from_worker();
+    peer_link(true);
     prefill_and_hold(1, SEED);
     submit((st_sequence_key){1, 1}, NOBODY, NOBODY);
     tell((st_message){ST_MESSAGE_CANCEL, .cancel = key(1)});
     expect_as_alone(1);
 }
 
-Test(worker, ends_cleanly_when_the_front_hangs_up_in_mid_transfer) {
-    int socket = link_from_worker();
+Test(worker, a_waiting_sequence_that_is_evacuated_is_handed_over_without_blocks) {
+    peer_link(true);
     prefill_and_hold(1, SEED);
-    peer_tell(socket, ST_PEER_GRANT, 1);
-    cr_assert_eq(peer_hear(socket), ST_PEER_SEND);
+    expect_no_room_for(2);
+    tell((st_message){ST_MESSAGE_EVACUATE, .evacuate = {key(2), PEER}});
+    HEAR_UNTIL(front.handover.key.id == 2);
+    cr_expect(!front.handover.has_blocks && front.stats.waiting == 0);
+}
+
+Test(worker, ends_cleanly_when_the_front_hangs_up_in_mid_transfer) {
+    peer_link(true);
+    prefill_and_hold(1, SEED);
+    cr_assert_eq(peer_grant(1), PROMPT_BLOCKS);
     expect_no_room_for(2);
 }
 

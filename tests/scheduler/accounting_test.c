@@ -1,62 +1,72 @@
-/* A prefill and a decode scheduler under seeded random events. Each pool is played by an array that
- * records which sequence and position every cell holds. Steps and transfers touch it as late as
- * they can, through the block ids that they were queued with, so a block that changes hands too
- * early shows as a wrong read. */
+/* Two schedulers that hand sequences to each other, under seeded random events. Each tier is played
+ * by an array whose cells hold a hash of the tokens up to their position. Steps and transfers touch
+ * it as late as they can, through the block ids that they were queued with, so a block that changes
+ * hands too early, or is shared too soon, shows as a wrong read. */
 #include <criterion/criterion.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "base/random.h"
 #include "scheduler/batcher.h"
 #include "scheduler/handoff.h"
 #include "tests/scheduler/step_times.h"
 
-enum { BLOCK = 4, MAX_BLOCKS = 16, MAX_SLOTS = 8, SEQUENCES = 30, PREFILL = 0, DECODE = 1 };
-enum { PEER = 7 };
+enum { BLOCK = 4, MAX_BLOCKS = 16, MAX_TOKENS = BLOCK * MAX_BLOCKS + 1, MAX_SLOTS = 8 };
+enum { SEQUENCES = 30, MAX_STAGES = 3, MAX_STAYS = 1000, MAX_TRAFFIC = 4000, PEER = 7 };
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(#condition))
 
 typedef struct {
-    st_run run;
-    uint32_t id;
-    bool present;
-} stay;
-
-typedef struct {
-    uint32_t length, final_length;
+    uint64_t cells[MAX_TOKENS]; /* what each position must hold */
+    st_block_name names[MAX_BLOCKS];
+    uint32_t prompt_length, length, final_length, scored;
     bool over;
 } sequence;
 
 typedef struct {
+    st_run run;
+    sequence *whole;
+    bool present;
+} stay;
+
+typedef struct {
     uint32_t slot, blocks[MAX_BLOCKS];
 } queued_entry;
+
+/* A grant on its way to the peer, and then the blocks on their way back. */
+typedef struct {
+    st_transfer *asked, *sent;
+} request;
 
 typedef struct {
     st_ledger *ledger;
     st_cost_model *costs;
     st_batcher *batcher;
     st_batcher_options options;
-    stay stays[SEQUENCES];
-    uint32_t cells[MAX_BLOCKS * BLOCK], slot_owners[MAX_SLOTS];
-    queued_entry queued[ST_PLANS_IN_FLIGHT][MAX_SLOTS];
+    stay stays[MAX_STAYS];
+    uint32_t stay_count;
+    uint64_t cells[MAX_BLOCKS][BLOCK], host_cells[MAX_BLOCKS][BLOCK];
+    const stay *slot_owners[MAX_SLOTS];
+    queued_entry queued[MAX_STAGES + 1][MAX_SLOTS];
     uint32_t planned, retired;
+    st_transfer_queue swaps;
+    request requests[MAX_TRAFFIC];
+    uint32_t granted, answered, arrived;
+    ST_VECTOR(st_block_change) directory;
 } worker;
-
-typedef struct {
-    uint32_t id, length, from[MAX_BLOCKS], to[MAX_BLOCKS];
-    bool sent;
-} transfer;
 
 static struct {
     uint64_t seed, draws;
     worker workers[2];
     sequence sequences[SEQUENCES];
-    transfer transfers[SEQUENCES];
-    uint32_t submitted, granted, answered, ended;
+    uint32_t submitted;
+    bool reuses;
 } world;
 
-static struct { uint64_t preemptions, arrivals, recomputes, cancels_in_transfer; } seen;
+static struct {
+    uint64_t moved[ST_TRANSFER_RESTORE + 1], handovers[2];
+    uint64_t preemptions, reused, seals, short_answers, deferrals;
+} seen;
 
 static void fail(const char *condition) {
     cr_assert_fail("seed %d: %s", (int)world.seed, condition);
@@ -66,228 +76,350 @@ static uint32_t below(uint32_t bound) {
     return (uint32_t)(st_random_bits(world.seed, world.draws++) % bound);
 }
 
-static uint32_t *cell(worker *w, const uint32_t *blocks, uint32_t position) {
-    return &w->cells[blocks[position / BLOCK] * BLOCK + position % BLOCK];
+static worker *other(const worker *w) {
+    return &world.workers[w == world.workers];
 }
 
-static uint32_t content(uint32_t id, uint32_t position) {
-    return (id + 1) << 16 | position;
+static stay *newest_stay(worker *w, const sequence *whole) {
+    for (stay *here = w->stays + w->stay_count; here-- > w->stays;)
+        if (here->present && here->whole == whole)
+            return here;
+    return NULL;
 }
 
-static void place(worker *w, uint32_t id, st_run run) {
-    w->stays[id] = (stay){run, id, true};
-    st_ledger_add(w->ledger, &w->stays[id].run);
+static void cancel_on(worker *w, const sequence *whole) {
+    stay *here = newest_stay(w, whole);
+    if (here)
+        st_ledger_cancel(w->ledger, &here->run);
+}
+
+static void place(worker *w, sequence *whole, st_run run) {
+    CHECK(w->stay_count < MAX_STAYS);
+    cancel_on(w, whole);
+    run.prompt_length = whole->prompt_length;
+    run.length = whole->length;
+    run.limit = run.hand_to ? whole->length + 1 : whole->final_length;
+    run.names = whole->names;
+    run.name_count = whole->length / BLOCK;
+    run.discards = !world.reuses;
+    run.score_from = whole->scored;
+    w->stays[w->stay_count] = (stay){run, whole, true};
+    st_ledger_add(w->ledger, &w->stays[w->stay_count++].run);
+}
+
+/* Most sequences begin like an earlier one, for some or all of its length. */
+static void compose(sequence *whole, uint32_t id) {
+    uint32_t context = world.workers[0].ledger->blocks * BLOCK + 1;
+    whole->length = whole->prompt_length = 1 + below(below(3) ? context / 3 : context - 1);
+    whole->final_length = whole->length + 1 + below(context - whole->length);
+    whole->scored = below(8) == 0;
+    const sequence *model = &world.sequences[id - below(ST_MIN(id, 3) + 1)];
+    uint32_t common = model != whole && world.reuses ? below(2 * context) : 0;
+    for (uint32_t i = 0; i < MAX_TOKENS; i++) {
+        whole->cells[i] = i < common ? model->cells[i] : st_random_bits(id + 1, i);
+        if (i % BLOCK == BLOCK - 1)
+            whole->names[i / BLOCK] = (st_block_name){{whole->cells[i], i}};
+    }
 }
 
 static void submit(void) {
     if (world.submitted == SEQUENCES)
         return;
-    uint32_t id = world.submitted++, context = world.workers[0].ledger->blocks * BLOCK + 1;
-    uint32_t prompt = 1 + below(below(3) ? context / 3 : context - 1);
-    uint32_t final = prompt + 1 + below(context - prompt);
-    world.sequences[id] = (sequence){prompt, final, false};
-    st_run run = {.prompt_length = prompt, .length = prompt, .limit = final};
-    if (below(4) == 0) {
-        place(&world.workers[below(2)], id, run);
-        return;
-    }
-    run.limit = prompt + 1;
-    run.hand_to = PEER;
-    place(&world.workers[PREFILL], id, run);
+    sequence *whole = &world.sequences[world.submitted];
+    compose(whole, world.submitted++);
+    place(&world.workers[below(3) == 0], whole,
+          (st_run){.hand_to = below(4) ? PEER : 0, .fetch_from = below(2) ? PEER : 0});
 }
 
 static void cancel(void) {
-    uint32_t id = below(SEQUENCES);
-    if (id >= world.submitted)
+    sequence *whole = &world.sequences[below(SEQUENCES)];
+    if (whole >= world.sequences + world.submitted)
         return;
-    world.sequences[id].over = true;
-    for (worker *w = world.workers; w < world.workers + 2; w++) {
-        seen.cancels_in_transfer +=
-            w->stays[id].present && w->stays[id].run.state == ST_RUN_SENDING;
-        if (w->stays[id].present)
-            st_ledger_cancel(w->ledger, &w->stays[id].run);
-    }
+    whole->over = true;
+    cancel_on(&world.workers[0], whole);
+    cancel_on(&world.workers[1], whole);
 }
 
-static void plan(worker *w) {
-    const st_plan *step = st_batcher_plan(w->batcher);
-    if (!step)
-        return;
-    queued_entry *queued = w->queued[w->planned++ % ST_PLANS_IN_FLIGHT];
+static void evacuate(worker *w) {
+    stay *here = newest_stay(w, &world.sequences[below(SEQUENCES)]);
+    if (here && !here->run.take_from)
+        st_handoff_evacuate(w->ledger, &here->run, below(8) ? PEER : 0);
+}
+
+static void note_step(worker *w, const st_plan *step) {
+    queued_entry *queued = w->queued[w->planned++ % (MAX_STAGES + 1)];
     CHECK(step->work.rows <= w->options.max_rows && step->count <= w->options.max_sequences);
+    CHECK(step->work.outputs <= w->options.max_sequences);
     for (uint32_t i = 0; i < step->count; i++) {
         const st_plan_entry *entry = &step->entries[i];
         const st_run *run = entry->run;
-        CHECK(entry->rows > 0 && entry->cached + entry->rows <= run->block_count * BLOCK);
+        uint32_t end = entry->cached + entry->rows;
+        CHECK(entry->rows > 0 && end <= run->block_count * BLOCK);
         CHECK(entry->rows > 1 || i == 0 || entry[-1].rows == 1);
-        CHECK(entry->cached + entry->rows <= run->length || (entry->rows == 1 && run->drawing));
-        CHECK(!entry->first_draw || entry->cached + entry->rows == run->length);
+        CHECK(end <= run->length || (entry->rows == 1 && run->drawing && w->options.stages == 1));
+        CHECK(!entry->first_draw || end == run->length);
+        seen.seals += run->state == ST_RUN_ENDED;
         queued[i].slot = run->slot;
         memcpy(queued[i].blocks, run->blocks, run->block_count * sizeof *run->blocks);
     }
 }
 
+static void grant(worker *w, st_transfer *transfer) {
+    CHECK(w->granted < MAX_TRAFFIC && transfer->peer == PEER);
+    w->requests[w->granted++] = (request){.asked = transfer};
+}
+
+static void plan(worker *w) {
+    const st_plan *step = st_batcher_plan(w->batcher);
+    if (step)
+        note_step(w, step);
+    for (st_transfer *transfer; (transfer = st_transfer_next(w->ledger));) {
+        if (st_transfer_is_local(transfer))
+            st_transfer_queue_push(&w->swaps, transfer);
+        else
+            grant(w, transfer);
+    }
+}
+
+static void offer(worker *w) {
+    st_offer made;
+    st_transfer *prefetch = NULL;
+    if (st_handoff_next_offer(w->ledger, &made) &&
+        (prefetch = st_handoff_consider(other(w)->ledger, made)))
+        grant(other(w), prefetch);
+}
+
 static void emit(worker *w, stay *here, uint32_t position) {
-    sequence *whole = &world.sequences[here->id];
+    sequence *whole = here->whole;
+    st_run *run = &here->run;
     CHECK(!whole->over && position == whole->length);
-    whole->length++;
+    CHECK(whole->scored == 0 || whole->scored >= whole->prompt_length);
+    seen.reused += position == whole->prompt_length && run->reused > 0;
+    run->name_count = ++whole->length / BLOCK;
     whole->over = whole->length == whole->final_length || below(60) == 0;
-    st_batcher_accept(w->batcher, &here->run, whole->over);
-    if (!whole->over && whole->length == here->run.limit)
-        place(&world.workers[DECODE], here->id,
-              (st_run){.prompt_length = here->run.prompt_length,
-                       .length = whole->length,
-                       .limit = whole->final_length,
-                       .take_from = PEER});
+    st_batcher_accept(w->batcher, run, whole->over);
+    if (!whole->over && whole->length == run->limit && !run->evacuating)
+        place(other(w), whole, (st_run){.take_from = PEER});
 }
 
 static void retire(worker *w) {
     const st_plan *step = st_batcher_oldest(w->batcher);
     if (!step)
         return;
-    const queued_entry *queued = w->queued[w->retired++ % ST_PLANS_IN_FLIGHT];
+    const queued_entry *queued = w->queued[w->retired++ % (MAX_STAGES + 1)];
     for (uint32_t i = 0; i < step->count; i++) {
         const st_plan_entry *entry = &step->entries[i];
         stay *here = (stay *)entry->run;
         uint32_t end = entry->cached + entry->rows;
         CHECK(here->present);
-        for (uint32_t position = entry->cached; position < end; position++)
-            *cell(w, queued[i].blocks, position) = content(here->id, position);
-        for (uint32_t position = 0; position < end; position++)
-            CHECK(*cell(w, queued[i].blocks, position) == content(here->id, position));
+        for (uint32_t at = 0; at < end; at++) {
+            uint64_t *cell = &w->cells[queued[i].blocks[at / BLOCK]][at % BLOCK];
+            if (at >= entry->cached)
+                *cell = here->whole->cells[at];
+            CHECK(*cell == here->whole->cells[at]);
+        }
         if (entry->first_draw)
-            w->slot_owners[queued[i].slot] = here->id;
-        CHECK(!entry->draws || w->slot_owners[queued[i].slot] == here->id);
-        if (entry->draws && st_batcher_wants_token(entry->run))
+            w->slot_owners[queued[i].slot] = here;
+        CHECK(!entry->draws || w->slot_owners[queued[i].slot] == here);
+        if (!st_batcher_wants_token(entry->run))
+            continue;
+        CHECK(!entry->scores || here->whole->scored == st_plan_entry_first_position(entry));
+        here->whole->scored += entry->scores;
+        if (entry->draws)
             emit(w, here, end);
     }
     st_batcher_retire(w->batcher, true_step_s(step->work));
 }
 
-static void grant(void) {
-    st_run *run = st_handoff_grant(world.workers[DECODE].ledger);
-    if (!run)
+static void swap(worker *w) {
+    st_transfer *transfer = st_transfer_queue_pop(&w->swaps);
+    if (!transfer)
         return;
-    transfer *move = &world.transfers[world.granted++];
-    *move = (transfer){.id = ((stay *)run)->id, .length = run->length};
-    memcpy(move->to, run->blocks, run->block_count * sizeof *run->blocks);
+    bool saving = transfer->kind == ST_TRANSFER_SAVE;
+    for (uint32_t i = 0; i < transfer->count; i++) {
+        uint64_t *pooled = w->cells[transfer->blocks[i]];
+        uint64_t *stored = w->host_cells[transfer->host_blocks[i]];
+        memcpy(saving ? stored : pooled, saving ? pooled : stored, sizeof w->cells[0]);
+    }
+    seen.moved[transfer->kind] += transfer->count;
+    st_transfer_end(w->ledger, transfer, transfer->count);
 }
 
-static void answer(void) {
-    if (world.answered == world.granted)
+/* The peer answers w's oldest grant. */
+static void answer(worker *w) {
+    if (w->answered == w->granted)
         return;
-    transfer *move = &world.transfers[world.answered++];
-    stay *source = &world.workers[PREFILL].stays[move->id];
-    move->sent = source->present &&
-                 st_handoff_send(world.workers[PREFILL].ledger, &source->run, PEER, move->length);
-    if (move->sent)
-        memcpy(move->from, source->run.blocks, source->run.block_count * sizeof *move->from);
+    request *next = &w->requests[w->answered];
+    const st_transfer *asked = next->asked;
+    if (!st_handoff_can_answer(other(w)->ledger, &asked->grant)) {
+        seen.deferrals++;
+        return;
+    }
+    stay *held =
+        asked->kind == ST_TRANSFER_TAKE ? newest_stay(other(w), ((stay *)asked->run)->whole) : NULL;
+    next->sent = st_handoff_answer(other(w)->ledger, PEER, &asked->grant, held ? &held->run : NULL);
+    CHECK(next->sent->count <= asked->count);
+    seen.short_answers += next->sent->count < asked->count;
+    w->answered++;
 }
 
 /* One that fails leaves rubbish in the receiver's blocks. */
-static void end_transfer(bool fails) {
-    if (world.ended == world.answered)
-        return;
-    worker *from = &world.workers[PREFILL], *to = &world.workers[DECODE];
-    const transfer *move = &world.transfers[world.ended++];
-    st_run *receiver = &to->stays[move->id].run;
-    uint32_t cells = st_handoff_blocks(to->ledger, receiver) * BLOCK;
-    for (uint32_t position = 0; move->sent && position < cells; position++)
-        *cell(to, move->to, position) = fails ? 0 : *cell(from, move->from, position);
-    bool arrived = move->sent && !fails;
-    if (move->sent)
-        st_handoff_transfer_ended(from->ledger, &from->stays[move->id].run, arrived);
-    st_handoff_transfer_ended(to->ledger, receiver, arrived);
-    seen.arrivals += arrived;
-    seen.recomputes += !arrived;
+static void arrive(worker *w, bool fails) {
+    request done = w->requests[w->arrived++];
+    uint32_t count = done.sent ? done.sent->count : 0;
+    for (uint32_t i = 0; i < count; i++)
+        for (uint32_t at = 0; at < BLOCK; at++)
+            w->cells[done.asked->blocks[i]][at] =
+                fails ? 0 : other(w)->cells[done.sent->blocks[i]][at];
+    count = fails ? 0 : count;
+    seen.moved[done.asked->kind] += count;
+    if (done.sent)
+        st_transfer_end(other(w)->ledger, done.sent, count);
+    st_transfer_end(w->ledger, done.asked, count);
 }
 
 static void lose_link(void) {
-    st_handoff_lose_receiver(world.workers[PREFILL].ledger, PEER);
-    st_handoff_lose_sender(world.workers[DECODE].ledger, PEER);
-    while (world.ended < world.granted) {
-        answer();
-        end_transfer(true);
+    for (worker *w = world.workers; w < world.workers + 2; w++) {
+        st_handoff_lose_peer(w->ledger, PEER);
+        while (w->arrived < w->granted)
+            arrive(w, true);
+        w->answered = w->granted;
     }
 }
 
-/* Every block and slot is free or has one holder. Returns how many runs are left. */
+static void take_handovers(worker *w) {
+    for (size_t i = 0; i < w->ledger->handovers.count; i++) {
+        st_handover handover = w->ledger->handovers.items[i];
+        seen.handovers[handover.has_blocks]++;
+        place(other(w), ((stay *)handover.run)->whole,
+              handover.has_blocks ? (st_run){.take_from = PEER} : (st_run){.fetch_from = PEER});
+    }
+    w->ledger->handovers.count = 0;
+}
+
+static void take_changes(worker *w) {
+    for (st_block_change change; st_ledger_next_change(w->ledger, &change);) {
+        size_t i = 0;
+        while (i < w->directory.count &&
+               !st_block_name_equal(w->directory.items[i].name, change.name))
+            i++;
+        if (i < w->directory.count)
+            w->directory.items[i] = w->directory.items[--w->directory.count];
+        if (change.tier != ST_TIER_NONE)
+            ST_PUSH(&w->directory, change);
+    }
+}
+
+/* Returns how many runs and transfers are left. */
 static uint32_t audit(worker *w) {
+    take_handovers(w);
+    take_changes(w);
     for (st_run *run; (run = st_ledger_collect(w->ledger));)
         ((stay *)run)->present = false;
-    uint32_t blocks = 0, slots = 0, present = 0;
-    for (const stay *here = w->stays; here < w->stays + SEQUENCES; here++) {
-        const st_run *run = &here->run;
-        present += here->present;
-        CHECK((here->present && run->state != ST_RUN_WAITING) || run->block_count == 0);
-        for (uint32_t i = 0; i < run->block_count; i++) {
-            CHECK(!(blocks >> run->blocks[i] & 1));
-            blocks |= 1U << run->blocks[i];
-        }
-        CHECK(!run->has_slot || !(slots >> run->slot & 1));
-        slots |= (uint32_t)run->has_slot << run->slot;
-    }
-    CHECK((uint32_t)__builtin_popcount(blocks) == st_block_pool_used(w->ledger->pool));
-    CHECK(__builtin_popcount(slots) + w->ledger->free_slot_count == w->options.max_sequences);
-    return present;
+    const char *wrong = st_ledger_check(w->ledger);
+    if (wrong)
+        fail(wrong);
+    uint32_t left = !TAILQ_EMPTY(&w->ledger->transfers);
+    for (int state = 0; state < ST_RUN_STATES; state++)
+        left += w->ledger->runs[state].count;
+    return left;
 }
 
 static void random_event(void) {
-    uint32_t pick = below(1000);
+    uint32_t pick = below(2000);
     worker *w = &world.workers[below(2)];
-    if (pick < 400)
+    if (pick < 700)
         plan(w);
-    else if (pick < 700)
+    else if (pick < 1250)
         retire(w);
-    else if (pick < 800)
-        grant();
-    else if (pick < 860)
-        answer();
-    else if (pick < 900)
-        end_transfer(false);
-    else if (pick < 992)
+    else if (pick < 1400)
+        offer(w);
+    else if (pick < 1550)
+        answer(w);
+    else if (pick < 1700 && w->arrived < w->answered)
+        arrive(w, false);
+    else if (pick < 1850)
+        swap(w);
+    else if (pick < 1900)
+        evacuate(w);
+    else if (pick < 1990 && (world.seed % 2 || below(8) == 0))
         submit();
-    else if (pick < 999)
+    /* On every third seed nothing comes from outside to free a jam. */
+    else if (pick < 1990 || world.seed % 3 == 0)
+        return;
+    else if (pick < 1996)
         cancel();
+    else if (pick < 1998)
+        st_ledger_flush(w->ledger);
     else
         lose_link();
 }
 
 static void open_worker(worker *w, uint32_t blocks) {
     uint32_t slots = 1 + below(MAX_SLOTS);
-    double objective_s = below(2) ? INFINITY : 1e-4 * below(100);
+    double objective_s = below(2) ? INFINITY : 1e-3 * below(30);
     w->options =
-        (st_batcher_options){slots + below(24), slots, 1 + below(8), objective_s, objective_s};
+        (st_batcher_options){slots + below(24), slots, 1 + below(8), objective_s, objective_s, 1};
+    if (below(4) == 0)
+        w->options.stages += below(MAX_STAGES);
     w->ledger = st_ledger_create(blocks, BLOCK, slots);
+    st_ledger_set_host_blocks(w->ledger, below(2) ? below(MAX_BLOCKS + 1) : 0);
     w->costs = st_cost_model_create();
     w->batcher = st_batcher_create(w->ledger, w->costs, w->options);
+}
+
+/* What the worker has told the front must be what it holds. */
+static void check_directory(const worker *w) {
+    uint32_t on_device = 0, block = 0;
+    for (size_t i = 0; i < w->directory.count; i++) {
+        st_block_change held = w->directory.items[i];
+        const st_block_pool *pool = held.tier == ST_TIER_HOST ? w->ledger->host : w->ledger->pool;
+        CHECK(st_block_pool_find(pool, held.name, &block) == ST_BLOCK_PUBLISHED);
+        on_device += held.tier == ST_TIER_DEVICE;
+    }
+    CHECK(on_device == st_block_pool_cached(w->ledger->pool));
+    CHECK(w->directory.count >= st_block_pool_cached(w->ledger->host));
+}
+
+static void close_worker(worker *w) {
+    check_directory(w);
+    st_ledger_flush(w->ledger);
+    take_changes(w);
+    CHECK(w->directory.count == 0 && st_block_pool_spare(w->ledger->pool) == w->ledger->blocks);
+    seen.preemptions += w->ledger->preemptions;
+    free(w->directory.items);
+    st_batcher_free(w->batcher);
+    st_cost_model_free(w->costs);
+    st_ledger_free(w->ledger);
 }
 
 static void simulate(uint64_t seed) {
     memset(&world, 0, sizeof world);
     world.seed = seed;
+    world.reuses = below(6) > 0;
     uint32_t blocks = 1 + below(MAX_BLOCKS);
-    open_worker(&world.workers[PREFILL], blocks);
-    open_worker(&world.workers[DECODE], blocks);
-    for (int events = 0; audit(&world.workers[PREFILL]) + audit(&world.workers[DECODE]) > 0 ||
-                         world.submitted < SEQUENCES;
-         events++) {
-        CHECK(events < 100000);
+    open_worker(&world.workers[0], blocks);
+    open_worker(&world.workers[1], blocks);
+    for (int events = 0;; events++) {
+        uint32_t left = audit(&world.workers[0]);
+        left += audit(&world.workers[1]) + audit(&world.workers[0]);
+        if (left == 0 && world.submitted == SEQUENCES)
+            break;
+        CHECK(events < 200000);
         random_event();
     }
     for (int id = 0; id < SEQUENCES; id++)
         CHECK(world.sequences[id].over);
-    for (worker *w = world.workers; w < world.workers + 2; w++) {
-        seen.preemptions += w->ledger->preemptions;
-        st_batcher_free(w->batcher);
-        st_cost_model_free(w->costs);
-        st_ledger_free(w->ledger);
-    }
+    close_worker(&world.workers[0]);
+    close_worker(&world.workers[1]);
 }
 
-Test(accounting, every_sequence_ends_reading_only_its_own_blocks_and_none_stays_used) {
+Test(accounting, every_sequence_ends_reading_only_its_own_prefix_and_no_block_stays_used) {
     for (uint64_t seed = 0; seed < 400; seed++)
         simulate(seed);
-    cr_expect(seen.preemptions > 100 && seen.arrivals > 100);
-    cr_expect(seen.recomputes > 100 && seen.cancels_in_transfer > 20);
+    for (int kind = 0; kind <= ST_TRANSFER_RESTORE; kind++)
+        cr_expect(kind == ST_TRANSFER_SEND || seen.moved[kind] > 100, "kind %d", kind);
+    cr_expect(seen.preemptions > 100 && seen.reused > 100 && seen.seals > 100);
+    cr_expect(seen.handovers[false] > 100 && seen.handovers[true] > 100);
+    cr_expect(seen.short_answers > 100 && seen.deferrals > 0);
 }

@@ -1,30 +1,52 @@
 #include <criterion/criterion.h>
 
+#include "base/random.h"
 #include "scheduler/batcher.h"
+#include "scheduler/transfer.h"
 #include "tests/scheduler/step_times.h"
 
 static st_ledger *ledger;
 static st_cost_model *costs;
 static st_batcher *batcher;
 static st_run runs[400];
+static st_block_name names[4][256]; /* of four texts */
+static uint32_t stages = 1;
 static size_t run_count;
 
 static void open_worker(uint32_t blocks, double ttft_s, double tpot_s) {
     ledger = st_ledger_create(blocks, 64, 1024);
     costs = warm_cost_model();
-    batcher =
-        st_batcher_create(ledger, costs, (st_batcher_options){8192, 1024, 128, ttft_s, tpot_s});
+    batcher = st_batcher_create(ledger, costs,
+                                (st_batcher_options){8192, 1024, 128, ttft_s, tpot_s, stages});
+    for (uint32_t text = 0; text < ST_COUNT(names); text++)
+        for (uint32_t i = 0; i < ST_COUNT(names[0]); i++)
+            names[text][i] = (st_block_name){{st_random_bits(text, i)}};
 }
 
 static void retire(void) {
     const st_plan *plan = st_batcher_oldest(batcher);
-    for (uint32_t i = 0; i < plan->count; i++)
-        if (plan->entries[i].draws && st_batcher_wants_token(plan->entries[i].run))
-            st_batcher_accept(batcher, plan->entries[i].run, false);
+    for (uint32_t i = 0; i < plan->count; i++) {
+        st_run *run = plan->entries[i].run;
+        if (!plan->entries[i].draws || !st_batcher_wants_token(run))
+            continue;
+        run->name_count = run->names ? (run->length + 1) / 64 : 0;
+        st_batcher_accept(batcher, run, run->length + 1 == run->limit);
+    }
     st_batcher_retire(batcher, true_step_s(plan->work));
 }
 
+/* Returns how many blocks were restored. */
+static uint32_t swap(void) {
+    uint32_t restored = 0;
+    for (st_transfer *transfer; (transfer = st_transfer_next(ledger));) {
+        restored += transfer->kind == ST_TRANSFER_RESTORE ? transfer->count : 0;
+        st_transfer_end(ledger, transfer, transfer->count);
+    }
+    return restored;
+}
+
 static void close_worker(void) {
+    swap();
     for (size_t i = 0; i < run_count; i++)
         st_ledger_cancel(ledger, &runs[i]);
     while (st_batcher_oldest(batcher))
@@ -44,6 +66,31 @@ static st_run *add(uint32_t prompt, uint32_t outputs) {
     *run = (st_run){.prompt_length = prompt, .length = prompt, .limit = prompt + outputs};
     st_ledger_add(ledger, run);
     return run;
+}
+
+static st_run *add_text(uint32_t text, uint32_t prompt, uint32_t outputs) {
+    st_run *run = &runs[run_count++];
+    *run = (st_run){.prompt_length = prompt,
+                    .length = prompt,
+                    .limit = prompt + outputs,
+                    .names = names[text],
+                    .name_count = prompt / 64};
+    st_ledger_add(ledger, run);
+    return run;
+}
+
+/* Runs all that there is to run, and returns how many rows that took. */
+static uint32_t drain(void) {
+    for (uint32_t rows = 0;;) {
+        for (const st_plan *plan; (plan = st_batcher_plan(batcher));)
+            rows += plan->work.rows;
+        if (ledger->first_unstarted)
+            swap();
+        else if (st_batcher_oldest(batcher))
+            retire();
+        else
+            return rows;
+    }
 }
 
 static st_step_work step(void) {
@@ -101,9 +148,128 @@ Test(batcher, a_long_prompt_is_cut_to_whole_tiles_that_keep_the_tpot_objective) 
 
 Test(batcher, with_nothing_decoding_prefill_ignores_the_objectives) {
     open_worker(10000, 0.001, 0.001);
-    add(10000, 1);
+    add(8192, 1);
     cr_expect_eq(step().rows, 8192);
-    cr_expect_eq(step().rows, 10000 - 8192);
+    add(10000, 1);
+    cr_expect_eq(step().rows, 2048, "one that must be cut anyway leaves gaps for others");
+}
+
+Test(batcher, a_short_prompt_does_not_wait_behind_a_long_one) {
+    open_worker(10000, 0.5, 0.025);
+    start_decoding(32, 1200);
+    st_run *long_prompt = add(16000, 1);
+    step();
+    add(8000, 1);
+    st_run *short_prompt = add(100, 1);
+    step();
+    cr_expect_eq(short_prompt->state, ST_RUN_RELEASED);
+    cr_expect_lt(long_prompt->cached, 2000);
+}
+
+Test(batcher, endless_short_prompts_starve_a_long_one_of_neither_rows_nor_blocks) {
+    open_worker(140, 0.05, 0.025);
+    st_run *long_prompt = add(8000, 1);
+    while (long_prompt->state != ST_RUN_RELEASED) {
+        cr_assert_lt(run_count, ST_COUNT(runs) - 8);
+        while (ledger->runs[ST_RUN_WAITING].count < 8)
+            add(500, 3);
+        step();
+    }
+    cr_expect_gt(run_count, 20, "the short ones went first");
+}
+
+Test(batcher, equal_prompts_that_come_together_are_read_once) {
+    open_worker(100, 0.5, 0.025);
+    for (int i = 0; i < 8; i++)
+        add_text(0, 1000, 1);
+    cr_expect_eq(drain(), 1000 + 7 * (1000 - 960));
+    cr_expect(runs[0].reused == 0 && runs[7].reused == 960);
+    cr_expect_eq(st_block_pool_cached(ledger->pool), 15);
+}
+
+Test(batcher, those_that_wait_for_a_prefix_compute_it_when_its_writer_is_cancelled) {
+    open_worker(1000, 0.001, 0.001);
+    st_run *first = add_text(0, 10000, 1), *second = add_text(0, 10000, 1);
+    cr_assert_eq(step().rows, 2048);
+    cr_assert_eq(second->state, ST_RUN_WAITING);
+    st_ledger_cancel(ledger, first);
+    cr_expect_eq(drain(), 10000 - 2048);
+}
+
+Test(batcher, the_block_that_a_last_token_fills_is_cached_too) {
+    open_worker(100, 0.5, 0.025);
+    add_text(0, 100, 28);
+    cr_expect_eq(drain(), 128);
+    st_run *next_turn = add_text(0, 150, 1);
+    drain();
+    cr_expect_eq(next_turn->reused, 128);
+}
+
+Test(batcher, what_was_computed_beside_logits_that_are_not_finite_is_not_cached) {
+    open_worker(100, 0.5, 0.025);
+    add_text(0, 130, 1);
+    drain();
+    st_run *failing = add_text(0, 300, 1);
+    cr_assert(st_batcher_plan(batcher));
+    st_batcher_reject(batcher, failing);
+    retire();
+    cr_expect_eq(st_block_pool_cached(ledger->pool), 2);
+}
+
+Test(batcher, the_end_of_the_least_recently_used_prefix_is_evicted_first) {
+    open_worker(12, 0.5, 0.025);
+    for (uint32_t text = 0; text < 4; text++) {
+        add_text(text == 2 ? 0 : text, 4 * 64 + 1, 1);
+        drain();
+    }
+    cr_expect_eq(runs[2].reused, 4 * 64);
+    st_run *oldest = add_text(1, 4 * 64 + 1, 1);
+    drain();
+    cr_expect_eq(oldest->reused, 3 * 64);
+}
+
+Test(batcher, a_prefix_that_others_have_pushed_out_comes_back_from_the_host_tier) {
+    open_worker(40, 0.5, 0.025);
+    st_ledger_set_host_blocks(ledger, 120);
+    for (uint32_t text = 0; text < 3; text++) {
+        add_text(text, 39 * 64 + 1, 1);
+        drain();
+    }
+    add_text(0, 39 * 64 + 1, 1);
+    cr_expect_eq(drain(), 1);
+}
+
+Test(batcher, with_a_host_tier_a_preempted_run_recomputes_only_its_last_blocks) {
+    open_worker(40, 0.5, 0.025);
+    st_ledger_set_host_blocks(ledger, 80);
+    add_text(0, 1000, 1500);
+    add_text(1, 1000, 1500);
+    cr_expect_lt(drain(), 2 * 2500 + 2 * 64);
+    cr_expect_eq(ledger->preemptions, 1);
+}
+
+Test(batcher, a_pipeline_gives_each_stage_a_part_of_the_decoding_runs) {
+    stages = 3;
+    open_worker(100, INFINITY, INFINITY);
+    for (int i = 0; i < 12; i++)
+        add(10, 50);
+    step();
+    for (int i = 0; i < 3; i++)
+        cr_assert_eq(st_batcher_plan(batcher)->count, 4);
+    cr_expect_null(st_batcher_plan(batcher), "every run's token is in flight");
+    retire();
+    cr_expect_eq(st_batcher_plan(batcher)->count, 4);
+}
+
+Test(batcher, its_slack_shrinks_as_it_decodes_more) {
+    open_worker(10000, 0.5, 0.025);
+    st_worker_pace idle = st_batcher_pace(batcher);
+    double truth = 2048 / true_step_s(mixed_work(0, 0, 0, 2048));
+    cr_expect(fabs(idle.prefill_tokens_per_s / truth - 1) < 0.1);
+    start_decoding(200, 1000);
+    step();
+    float slack = st_batcher_pace(batcher).slack_tokens_per_s;
+    cr_expect(slack > 0.3 * truth && slack < 0.6 * truth, "%g", slack);
 }
 
 Test(batcher, prompts_share_a_step_only_within_a_third_of_the_ttft_objective) {

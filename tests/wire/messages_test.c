@@ -40,7 +40,7 @@ static const st_message SUBMIT = {
                {9, 10}}};
 static const st_message REPORT = {
     .type = ST_MESSAGE_REPORT,
-    .report = {{1, 2, 3, 4, 5, 6, 7, 8, 1ULL << 40, 9, 10, 11, 12, 13, {14, 15, 16}},
+    .report = {{1, 2, 3, 4, 5, 6, 7, 8, 1ULL << 40, 17, 9, 10, 11, 12, 13, {14, 15, 16}},
                EVENTS,
                1,
                REPORTED,
@@ -206,20 +206,34 @@ Test(messages, counts_that_contradict_each_other_are_refused) {
     }
 }
 
-Test(peer_messages, keep_every_field_and_refuse_other_bytes) {
-    st_peer_message hello = {ST_PEER_HELLO, .hello = {{1, 2}, {3, 4}, (1ULL << 33) + 5}}, got;
-    st_peer_message grant = {ST_PEER_GRANT, .blocks = {{(1ULL << 50) + 6, 7}, 8}};
+static st_read_status pass_to_peer(st_message_reader *reader, st_peer_message sent,
+                                   st_peer_message *got) {
+    st_buf bytes = {0};
     st_error error;
-    cr_assert(st_peer_decode(&got, st_peer_encode(hello), &error));
-    cr_expect(got.type == ST_PEER_HELLO && got.hello.block_bytes == (1ULL << 33) + 5);
-    cr_expect(got.hello.sender.index == 1 && got.hello.sender.incarnation == 2);
-    cr_expect(got.hello.receiver.index == 3 && got.hello.receiver.incarnation == 4);
-    cr_assert(st_peer_decode(&got, st_peer_encode(grant), &error));
-    cr_expect(got.type == ST_PEER_GRANT && got.blocks.key.id == (1ULL << 50) + 6);
-    cr_expect(got.blocks.key.attempt == 7 && got.blocks.length == 8);
+    st_peer_encode(&bytes, &sent);
+    st_message_reader_feed(reader, bytes.data, bytes.length);
+    st_buf_free(&bytes);
+    return st_peer_decode(reader, got, &error);
+}
 
-    st_peer_frame unknown = st_peer_encode(grant);
-    unknown.words[1] = ST_PEER_REFUSE + 1;
-    cr_expect_not(st_peer_decode(&got, unknown, &error));
-    cr_expect_not(st_peer_decode(&got, (st_peer_frame){0}, &error));
+Test(peer_messages, keep_every_field_and_refuse_an_unknown_type) {
+    st_message_reader *reader = st_message_reader_create();
+    st_peer_message got,
+        hello = {ST_PEER_HELLO,
+                 .greeting = {{1, 2}, {3, 4}, 1ULL << 33, 1ULL << 63, ST_STR("a\0b")}};
+    cr_assert_eq(pass_to_peer(reader, hello, &got), ST_READ_MESSAGE);
+    cr_expect(got.type == ST_PEER_HELLO && got.greeting.block_bytes == 1ULL << 33);
+    cr_expect(got.greeting.from.index == 1 && got.greeting.to.incarnation == 4);
+    cr_expect(got.greeting.ticket == 1ULL << 63 && got.greeting.lane_address.length == 3);
+
+    st_peer_message grant = {ST_PEER_GRANT, .blocks = {NAMES, 2, {1ULL << 50, 7}, 8, 9}};
+    cr_assert_eq(pass_to_peer(reader, grant, &got), ST_READ_MESSAGE);
+    cr_expect(got.blocks.name_count == 2 && memcmp(got.blocks.names, NAMES, sizeof NAMES) == 0);
+    cr_expect(got.blocks.key.id == 1ULL << 50 && got.blocks.key.attempt == 7);
+    cr_expect(got.blocks.first == 8 && got.blocks.length == 9);
+
+    st_peer_message answer = {ST_PEER_ANSWER, .count = 5}, unknown = {.type = ST_PEER_PROCEED + 1};
+    cr_expect(pass_to_peer(reader, answer, &got) == ST_READ_MESSAGE && got.count == 5);
+    cr_expect_eq(pass_to_peer(reader, unknown, &got), ST_READ_ERROR);
+    st_message_reader_free(reader);
 }
