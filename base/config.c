@@ -1,6 +1,8 @@
 /* What no single key can say: the settings that depend on each other, and where workers run. */
 #include "base/config.h"
 
+#include <stdlib.h>
+
 #include "base/config_schema.h"
 #include "base/memory.h"
 
@@ -17,6 +19,7 @@ static bool count_ranks(st_config *config, uint32_t index, st_error *error) {
     uint32_t stages = stated_or(worker->pipeline_parallel, stated_or(config->pipeline_parallel, 1));
     uint32_t implied = ST_MAX(worker->device_count / stages, 1);
     worker->pipeline_parallel = stages;
+    worker->may_widen |= !worker->tensor_parallel && !config->tensor_parallel && !worker->devices;
     worker->tensor_parallel =
         stated_or(worker->tensor_parallel, stated_or(config->tensor_parallel, implied));
     if (rank_count(worker) > ST_MAX_RANKS)
@@ -110,6 +113,11 @@ static void name_default_workers(st_config *config, bool on_cpu, uint32_t device
 bool st_config_deal_devices(st_config *config, const int32_t *pool, uint32_t count,
                             st_error *error) {
     ST_ASSERT(count > 0);
+    if (!config->deal.pool) {
+        config->deal.pool = st_copy(pool, count, sizeof *pool);
+        config->deal.count = count;
+        config->deal.named_workers = !config->workers_named;
+    }
     if (!config->workers_named)
         name_default_workers(config, pool[0] == ST_DEVICE_CPU, count);
     uint32_t dealt = 0;
@@ -119,6 +127,7 @@ bool st_config_deal_devices(st_config *config, const int32_t *pool, uint32_t cou
             return false;
         if (worker->devices)
             continue;
+        worker->dealt = true;
         worker->devices = st_alloc(rank_count(worker), sizeof *worker->devices);
         while (worker->device_count < rank_count(worker))
             worker->devices[worker->device_count++] = pool[dealt++ % count];
@@ -165,4 +174,46 @@ bool st_config_place_workers(st_config *config, uint32_t gpu_count, st_error *er
         return st_fail(error, "CUDA was asked for, but no GPU can be used; run with --device cpu "
                               "to serve without one");
     return st_config_deal_devices(config, (int32_t[]){ST_DEVICE_CPU}, 1, error);
+}
+
+static uint32_t distinct_gpus(const int32_t *pool, uint32_t count) {
+    bool seen[ST_MAX_GPU_ORDINAL + 1] = {0};
+    uint32_t distinct = 0;
+    for (uint32_t i = 0; i < count && pool[i] != ST_DEVICE_CPU; i++) {
+        distinct += !seen[pool[i]];
+        seen[pool[i]] = true;
+    }
+    return distinct;
+}
+
+uint32_t st_config_widest(const st_config *config) {
+    uint32_t gpus = distinct_gpus(config->deal.pool, config->deal.count), stages = 0, deepest = 1;
+    uint32_t count = config->deal.named_workers ? 1 : config->worker_count;
+    for (const st_worker_config *each = config->workers; each < config->workers + count; each++) {
+        if (each->may_widen) {
+            stages += each->pipeline_parallel;
+            deepest = ST_MAX(deepest, each->pipeline_parallel);
+        } else {
+            gpus -= ST_MIN(gpus, rank_count(each));
+        }
+    }
+    return stages > 0 && gpus > stages ? ST_MIN(gpus / stages, ST_MAX_RANKS / deepest) : 1;
+}
+
+bool st_config_widen_workers(st_config *config, uint32_t tensor_parallel, st_error *error) {
+    if (config->deal.named_workers) {
+        config->workers_named = false;
+        config->tensor_parallel = tensor_parallel;
+    }
+    for (uint32_t i = 0; i < config->worker_count; i++) {
+        st_worker_config *worker = &config->workers[i];
+        if (worker->may_widen)
+            worker->tensor_parallel = tensor_parallel;
+        if (worker->dealt) {
+            free(worker->devices);
+            worker->devices = NULL;
+            worker->device_count = 0;
+        }
+    }
+    return st_config_deal_devices(config, config->deal.pool, config->deal.count, error);
 }

@@ -19,6 +19,7 @@ typedef struct {
     st_role role;
     int32_t *devices; /* one a rank; NULL until the worker is placed */
     uint32_t device_count, tensor_parallel, pipeline_parallel;
+    bool dealt, may_widen; /* nothing stated its devices; nor its tensor parallelism either */
 } st_worker_config;
 
 typedef struct {
@@ -35,6 +36,11 @@ typedef struct {
     st_worker_config *workers;
     uint32_t worker_count;
     uint32_t tensor_parallel, pipeline_parallel; /* for workers that state none; 0: not stated */
+    struct {
+        int32_t *pool;
+        uint32_t count;
+        bool named_workers;
+    } deal; /* how devices were dealt out, so that it can be done again once the model is known */
     struct {
         uint32_t block_tokens;
         double memory_fraction;
@@ -88,5 +94,11 @@ bool st_config_needs_gpu_count(const st_config *config);
  * `gpu_count` GPUs in turn, or the CPU if there are none. Fails when `device` is cuda and there is
  * no GPU, or when a worker names a GPU past the last. */
 bool st_config_place_workers(st_config *config, uint32_t gpu_count, st_error *error);
+
+/* The most tensor parallelism that the workers which may widen can have with a GPU to each rank. */
+uint32_t st_config_widest(const st_config *config);
+
+/* Gives them this much, and deals the devices again. Default workers become fewer. */
+bool st_config_widen_workers(st_config *config, uint32_t tensor_parallel, st_error *error);
 
 void st_config_free(st_config *config);

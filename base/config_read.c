@@ -109,6 +109,7 @@ static void free_texts(const st_setting *group, st_config *config) {
 void st_config_free(st_config *config) {
     free_texts(&ST_CONFIG_SCHEMA, config);
     reset_workers(config);
+    free(config->deal.pool);
     *config = (st_config){0};
 }
 

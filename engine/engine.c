@@ -70,6 +70,7 @@ int st_engine_run(int front_fd, uint32_t rank) {
     return served ? 0 : 1;
 }
 
-uint32_t st_engine_count_gpus(st_error *why_none) {
+uint32_t st_engine_count_gpus(uint64_t *card_bytes, st_error *why_none) {
+    *card_bytes = st_cuda_least_memory();
     return st_cuda_count(why_none);
 }

@@ -22,12 +22,13 @@ bool st_budget_check_weights(const st_memory_budget *budget, st_error *error) {
     if (weights > free)
         return st_fail(error,
                        "the weights take %.2f GiB, but the device has %.2f GiB of memory free; "
-                       "free some, or choose a smaller model",
-                       weights / GIB, free / GIB);
+                       "free some, %sor choose a smaller model",
+                       weights / GIB, free / GIB, budget->on_cpu ? "" : "raise tensor_parallel, ");
     if (!budget->on_cpu && budget->config->cache.blocks == 0 && weights > card_share(budget))
         return st_fail(error,
                        "the weights take %.2f GiB, but this rank's share of the card's memory is "
-                       "%.2f GiB; raise cache.memory_fraction, or put fewer workers on the card",
+                       "%.2f GiB; raise cache.memory_fraction or tensor_parallel, or put fewer "
+                       "ranks on the card",
                        weights / GIB, card_share(budget) / GIB);
     return true;
 }

@@ -201,6 +201,7 @@ typedef struct {
 
 st_device *st_cpu_open(st_cpu_options options, st_error *error);
 
-/* Both load the driver, and both work in a build or on a machine without it: they say so. */
+/* All load the driver, and all work in a build or on a machine without it: they say so. */
 uint32_t st_cuda_count(st_error *why_none);
+uint64_t st_cuda_least_memory(void); /* the bytes on the smallest card, or 0 */
 st_device *st_cuda_open(st_cuda_options options, st_error *error);

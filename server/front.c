@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "models/hub.h"
 #include "server/api/api.h"
+#include "server/layouts.h"
 
 enum {
     DRAIN_POLL_MS = 20,
@@ -173,8 +174,12 @@ static bool get_model(front_state *front, st_error *error) {
 static void start_workers(front_state *front) {
     const st_config *config = front->config;
     uint32_t limit = front->served.model.max_positions;
+    st_error error;
+    if (!st_layouts_settle(front->config, &front->served.model, front->probe.card_bytes, &error)) {
+        fail(front, ST_EXIT_USAGE, &error);
+        return;
+    }
     if (config->max_context > limit) {
-        st_error error;
         st_error_set(&error,
                      "max_context is %u, but the model has only %u positions; use %u or less",
                      config->max_context, limit, limit);

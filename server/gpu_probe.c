@@ -15,6 +15,7 @@ enum { POLL_MS = 100, PATIENCE_MS = 120000 };
 
 typedef struct {
     uint32_t count;
+    uint64_t card_bytes;
     st_error why_none;
 } probe_answer;
 
@@ -24,7 +25,7 @@ __attribute__((noreturn)) static void answer_and_exit(st_gpu_counter count, pid_
     st_process_die_with_parent();
     probe_answer answer = {0};
     if (getppid() == front)
-        answer.count = count(&answer.why_none);
+        answer.count = count(&answer.card_bytes, &answer.why_none);
     _exit(write(fd, &answer, sizeof answer) == sizeof answer ? 0 : 1);
 }
 
@@ -44,8 +45,7 @@ bool st_gpu_probe_start(st_gpu_probe *probe, st_gpu_counter count, st_error *err
     return probe->pid > 0;
 }
 
-uint32_t st_gpu_probe_finish(const st_gpu_probe *probe, const atomic_bool *cancel,
-                             st_error *why_none) {
+uint32_t st_gpu_probe_finish(st_gpu_probe *probe, const atomic_bool *cancel, st_error *why_none) {
     struct pollfd pipe_end = {.fd = probe->answer_fd, .events = POLLIN};
     bool readable = false;
     for (int waited_ms = 0; !readable && !*cancel && waited_ms < PATIENCE_MS; waited_ms += POLL_MS)
@@ -58,5 +58,6 @@ uint32_t st_gpu_probe_finish(const st_gpu_probe *probe, const atomic_bool *cance
     kill(probe->pid, SIGKILL);
     waitpid(probe->pid, NULL, 0);
     *why_none = answer.why_none;
+    probe->card_bytes = answer.card_bytes;
     return answer.count;
 }

@@ -7,16 +7,17 @@
 
 #include "base/error.h"
 
-typedef uint32_t (*st_gpu_counter)(st_error *why_none);
+/* It also gives the memory of the smallest. */
+typedef uint32_t (*st_gpu_counter)(uint64_t *card_bytes, st_error *why_none);
 
 typedef struct {
     pid_t pid;
     int answer_fd;
+    uint64_t card_bytes; /* once it has finished */
 } st_gpu_probe;
 
 /* Forks, so call it before any thread is started or socket opened. */
 bool st_gpu_probe_start(st_gpu_probe *probe, st_gpu_counter count, st_error *error);
 
 /* Waits for the count, or until `cancel` is set, and ends the child. */
-uint32_t st_gpu_probe_finish(const st_gpu_probe *probe, const atomic_bool *cancel,
-                             st_error *why_none);
+uint32_t st_gpu_probe_finish(st_gpu_probe *probe, const atomic_bool *cancel, st_error *why_none);

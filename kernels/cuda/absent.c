@@ -6,6 +6,10 @@ uint32_t st_cuda_count(st_error *why_none) {
     return 0;
 }
 
+uint64_t st_cuda_least_memory(void) {
+    return 0;
+}
+
 st_device *st_cuda_open(st_cuda_options options, st_error *error) {
     (void)options;
     st_cuda_count(error);

@@ -274,6 +274,18 @@ uint32_t st_cuda_count(st_error *why_none) {
     return 0;
 }
 
+uint64_t st_cuda_least_memory(void) {
+    st_error ignored;
+    uint64_t least = 0;
+    for (int ordinal = static_cast<int>(st_cuda_count(&ignored)) - 1; ordinal >= 0; ordinal--) {
+        cudaDeviceProp card;
+        if (cudaGetDeviceProperties(&card, ordinal) == cudaSuccess &&
+            (least == 0 || card.totalGlobalMem < least))
+            least = card.totalGlobalMem;
+    }
+    return least;
+}
+
 st_device *st_cuda_open(st_cuda_options options, st_error *error) {
     static const st_kernels table = st::make_table();
     int count = static_cast<int>(st_cuda_count(error));

@@ -8,23 +8,27 @@
 static bool driver_loaded;
 static st_error why;
 
-static uint32_t count_three(st_error *why_none) {
+static uint32_t count_three(uint64_t *card_bytes, st_error *why_none) {
+    *card_bytes = 80;
     (void)why_none;
     driver_loaded = true;
     return 3;
 }
 
-static uint32_t count_none(st_error *why_none) {
+static uint32_t count_none(uint64_t *card_bytes, st_error *why_none) {
+    *card_bytes = 0;
     st_error_set(why_none, "there is no driver");
     return 0;
 }
 
-static uint32_t die(st_error *why_none) {
+static uint32_t die(uint64_t *card_bytes, st_error *why_none) {
+    *card_bytes = 0;
     (void)why_none;
     return (uint32_t)raise(SIGKILL);
 }
 
-static uint32_t hang(st_error *why_none) {
+static uint32_t hang(uint64_t *card_bytes, st_error *why_none) {
+    *card_bytes = 0;
     (void)why_none;
     return (uint32_t)pause();
 }
@@ -35,6 +39,7 @@ static uint32_t probe_with(st_gpu_counter count, bool cancelled) {
     cr_assert(st_gpu_probe_start(&probe, count, &why));
     uint32_t found = st_gpu_probe_finish(&probe, &cancel, &why);
     cr_expect_neq(kill(probe.pid, 0), 0, "the child is still there");
+    cr_expect_eq(probe.card_bytes, found ? 80 : 0);
     return found;
 }
 
