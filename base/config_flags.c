@@ -228,12 +228,6 @@ static bool place_workers(st_config *config, const char *listed, st_error *error
 
 /* A valid setting that this version cannot honour, or NULL. */
 static const char *unsupported_setting(const st_config *config) {
-    bool several_ranks = config->tensor_parallel > 1 || config->pipeline_parallel > 1;
-    for (uint32_t i = 0; i < config->worker_count; i++)
-        several_ranks |=
-            config->workers[i].tensor_parallel > 1 || config->workers[i].pipeline_parallel > 1;
-    if (several_ranks)
-        return "tensor_parallel or pipeline_parallel above 1";
     if (config->cluster.listen || config->cluster.secret_file)
         return "cluster.listen or cluster.secret_file";
     return NULL;

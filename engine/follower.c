@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "engine/host_tier.h"
 #include "engine/link_bundle.h"
 #include "engine/step_waiter.h"
 #include "engine/system.h"
@@ -24,6 +25,11 @@ typedef struct {
     st_buf frame;
     st_batch_sequence *sequences;
     ST_VECTOR(lane_share) lanes;
+    struct {
+        uint64_t task;
+        st_host_tier *tier;
+        st_progress_message told;
+    } host;
     bool ended;
 } follower;
 
@@ -68,7 +74,8 @@ static st_link_bundle *find_lane(const follower *self, uint64_t task) {
     return NULL;
 }
 
-static void obey(follower *self, const st_rank_message *message) {
+static bool obey(follower *self, const st_rank_message *message, st_error *error) {
+    const st_move_message *move = &message->move;
     st_link_bundle *links = find_lane(self, message->task);
     switch (message->type) {
     case ST_RANK_STEP:
@@ -82,11 +89,22 @@ static void obey(follower *self, const st_rank_message *message) {
         break;
     case ST_RANK_PUSH:
         if (links)
-            st_link_bundle_push(links, &message->move);
+            st_link_bundle_push(links, move);
         break;
     case ST_RANK_ABORT:
         if (links)
             st_link_bundle_abort(links);
+        break;
+    case ST_RANK_STORE:
+        self->host.task = message->task;
+        self->host.tier = st_host_tier_create(self->rank, message->blocks, self->wake_fd, error);
+        if (!self->host.tier)
+            st_error_prefix(error, "the host tier (lower cache.host_gib)");
+        return self->host.tier != NULL;
+    case ST_RANK_COPY:
+        ST_ASSERT(self->host.tier);
+        st_host_tier_push(self->host.tier, move->outward, move->blocks, move->host_blocks,
+                          move->count);
         break;
     case ST_RANK_END:
         self->ended = true;
@@ -94,6 +112,7 @@ static void obey(follower *self, const st_rank_message *message) {
     default:
         st_channel_give_up(&(st_error){"it spoke out of turn"});
     }
+    return true;
 }
 
 static void tell_progress(follower *self, uint64_t task, st_progress_message *told,
@@ -117,12 +136,24 @@ static void report_lanes(follower *self) {
     self->lanes.count = kept;
 }
 
+/* False if the device has failed. */
+static bool report_copies(follower *self, st_error *error) {
+    st_progress_message now = {.opened = true};
+    if (!self->host.tier)
+        return true;
+    if (!st_host_tier_poll(self->host.tier, &now.ended, error))
+        return false;
+    tell_progress(self, self->host.task, &self->host.told, now);
+    return true;
+}
+
 static bool serve(follower *self, st_error *error) {
     st_channel *leader = &self->rank->leader;
     for (;;) {
         for (st_rank_message message; st_channel_next(leader, &message);)
-            obey(self, &message);
-        if (self->ended || !run_steps(self, error))
+            if (!obey(self, &message, error))
+                return false;
+        if (self->ended || !run_steps(self, error) || !report_copies(self, error))
             return self->ended;
         report_lanes(self);
         struct pollfd watches[] = {st_channel_watch(leader), {self->wake_fd, POLLIN, 0}};
@@ -138,6 +169,8 @@ static bool serve(follower *self, st_error *error) {
 static void stop(follower *self) {
     for (size_t i = 0; i < self->lanes.count; i++)
         st_link_bundle_free(self->lanes.items[i].links);
+    if (self->host.tier)
+        st_host_tier_free(self->host.tier);
     st_step_waiter_free(self->waiter);
     st_rank_close(self->rank);
     close(self->wake_fd);

@@ -18,6 +18,8 @@ typedef struct copy {
 struct st_host_tier {
     const st_host_store_calls *calls;
     st_host_store *store;
+    st_team *team; /* on rank 0 */
+    uint64_t task;
     int wake_fd;
     pthread_t thread;
     st_error failure; /* the thread's until it has failed */
@@ -55,13 +57,31 @@ static void *run(void *context) {
     return NULL;
 }
 
+static st_team_progress join_progress(const st_host_tier *tier, uint64_t ended) {
+    return st_team_join_progress(tier->team, tier->task,
+                                 (st_progress_message){.opened = true, .ended = ended});
+}
+
+/* A rank that cannot make its part tells the front, which ends them all. */
+static void await_other_ranks(st_host_tier *tier, uint32_t blocks) {
+    tier->task = st_team_add_task(tier->team, tier->wake_fd);
+    st_team_tell(tier->team, &(st_rank_message){ST_RANK_STORE, tier->task, .blocks = blocks});
+    while (!join_progress(tier, 0).all_opened) {
+        eventfd_t ignored = 0;
+        poll(&(struct pollfd){tier->wake_fd, POLLIN, 0}, 1, -1);
+        eventfd_read(tier->wake_fd, &ignored);
+    }
+}
+
 st_host_tier *st_host_tier_create(st_rank *rank, uint32_t blocks, int wake_fd, st_error *error) {
     const st_host_store_calls *calls = rank->device->kernels->host_store;
     st_host_store *store = calls->create(rank->device, &rank->cache, blocks, error);
     if (!store)
         return NULL;
     st_host_tier *tier = st_alloc(1, sizeof *tier);
-    *tier = (st_host_tier){.calls = calls, .store = store, .wake_fd = wake_fd};
+    *tier = (st_host_tier){.calls = calls, .store = store, .team = rank->team, .wake_fd = wake_fd};
+    if (tier->team)
+        await_other_ranks(tier, blocks);
     pthread_mutex_init(&tier->lock, NULL);
     pthread_cond_init(&tier->changed, NULL);
     STAILQ_INIT(&tier->copies);
@@ -81,12 +101,18 @@ void st_host_tier_free(st_host_tier *tier) {
     }
     pthread_cond_destroy(&tier->changed);
     pthread_mutex_destroy(&tier->lock);
+    if (tier->team)
+        st_team_remove_task(tier->team, tier->task);
     tier->calls->free(tier->store);
     free(tier);
 }
 
 void st_host_tier_push(st_host_tier *tier, bool saving, const uint32_t *blocks,
                        const uint32_t *places, uint32_t count) {
+    if (tier->team)
+        st_team_tell(tier->team,
+                     &(st_rank_message){ST_RANK_COPY, tier->task,
+                                        .move = {saving, blocks, places, count, count}});
     size_t bytes = count * sizeof *blocks;
     copy *last = st_alloc(1, sizeof *last + 2 * bytes);
     last->saving = saving;
@@ -104,5 +130,7 @@ bool st_host_tier_poll(st_host_tier *tier, uint64_t *ended, st_error *error) {
     *ended = tier->ended;
     bool failed = tier->failed;
     pthread_mutex_unlock(&tier->lock);
+    if (tier->team)
+        *ended = join_progress(tier, *ended).ended;
     return !failed || st_fail(error, "%s", tier->failure.message);
 }

@@ -1,4 +1,5 @@
-/* The host tier's memory, and the thread that copies blocks to and from it in the order given. */
+/* The host tier's memory, and the thread that copies blocks to and from it in the order given.
+ * Each rank keeps its own part of every block. On rank 0 these calls stand for all the ranks. */
 #pragma once
 
 #include "engine/rank.h"

@@ -195,7 +195,7 @@ static void retire_step(st_stepper *stepper, st_instant ended) {
             retire_entry(stepper, entry, drawn, began, ended);
         drawn += entry->scores + entry->draws;
     }
-    st_batcher_retire(stepper->batcher, seconds);
+    st_batcher_retire(stepper->batcher, seconds / stepper->rank->slice.layout.pipeline_parallel);
     st_team_end_work(stepper->rank->team);
     stepper->last_end = ended;
 }

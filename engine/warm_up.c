@@ -77,7 +77,7 @@ static bool measure(bench *b, trial shape, st_error *error) {
     st_step_work work = {0};
     for (uint32_t i = 0; i < shape.sequences; i++)
         st_step_work_add(&work, shape.cached, shape.rows, 1);
-    st_cost_model_observe(b->costs, work, least_s);
+    st_cost_model_observe(b->costs, work, least_s / b->rank->slice.layout.pipeline_parallel);
     return true;
 }
 

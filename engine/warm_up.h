@@ -5,5 +5,6 @@
 #include "engine/rank.h"
 #include "scheduler/cost_model.h"
 
-/* `single_step_s` is the time of a step of one sequence. */
+/* `single_step_s` is the time of a step of one sequence, through every stage. The cost model is
+ * given the time of one stage. */
 bool st_warm_up(st_rank *rank, st_cost_model *costs, double *single_step_s, st_error *error);

@@ -53,6 +53,7 @@ static void code_message(codec *c, void *whole) {
         break;
     case ST_RANK_SIZED:
     case ST_RANK_POOL:
+    case ST_RANK_STORE:
         CODE(c, message->blocks);
         break;
     case ST_RANK_STEP:

@@ -2,7 +2,7 @@
  * frames over one stream socket. A follower speaks only to answer.
  *
  *   follower  LOADED          SIZED                                PROGRESS...
- *   leader            ROSTER         POOL   STEP, OPEN, PUSH, ABORT, COPY...      END */
+ *   leader            ROSTER         POOL   STEP, OPEN, PUSH, ABORT, STORE, COPY... END */
 #pragma once
 
 #include "wire/messages.h"
@@ -60,6 +60,7 @@ typedef enum {
     ST_RANK_OPEN,
     ST_RANK_PUSH,
     ST_RANK_ABORT,
+    ST_RANK_STORE, /* make a host tier of this many blocks */
     ST_RANK_COPY,
     ST_RANK_PROGRESS,
     ST_RANK_END,

@@ -184,7 +184,7 @@ def test_a_wrong_flag_is_refused_with_the_way_out(args, words):
     assert words in refusal("--model", "m", *args.split())
 
 
-@pytest.mark.parametrize("setting", ["tensor_parallel=2", "cluster.listen=:1"])
+@pytest.mark.parametrize("setting", ["cluster.listen=:1"])
 def test_a_setting_that_cannot_be_honoured_is_never_ignored(setting):
     key = setting.partition("=")[0]
     assert key in refusal("--model", "m", "--set", setting)

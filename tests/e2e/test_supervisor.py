@@ -95,7 +95,6 @@ def test_without_a_gpu_it_says_why_and_starts_a_pair_on_the_cpu(tiny_model):
     [
         (["--device", "cuda"], 1, "--device cpu"),
         (["--prot", "1"], 2, "--port"),
-        (["--tensor-parallel", "2"], 2, "tensor"),
         (["--set", "max_context=5000"], 2, "only 4096 positions"),
         (["--set", "max_context=200", "--set", "cache.blocks=2"], 1, "max_context"),
     ],
