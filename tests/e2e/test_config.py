@@ -73,6 +73,7 @@ def test_the_examples_need_no_gpu_to_check_and_resolve_to_themselves(write):
         "one-gpu": "b",
         "1-prefill-1-decode": "pd",
         "2-prefill-6-decode": "ppdddddd",
+        "70b-on-8-gpus": "pd",
     }
 
 
