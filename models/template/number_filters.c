@@ -102,7 +102,9 @@ static st_value round_number(const st_invocation *call) {
     if (!up && !st_str_is(method, "floor"))
         st_tpl_raise(t, "round's method is common, ceil or floor");
     double scale = pow(10, (double)places), scaled = st_value_real(t, call->self) * scale;
-    st_value whole = st_value_truncate(t, up ? ceil(scaled) : floor(scaled));
+    if (!isfinite(scaled))
+        st_tpl_raise(t, "only a finite number can be rounded up or down");
+    st_value whole = ST_FLOAT((up ? ceil(scaled) : floor(scaled)) + 0.0); /* never -0.0 */
     return st_value_operate(t, ST_OPERATOR_DIVIDE, whole, ST_FLOAT(scale));
 }
 
