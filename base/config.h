@@ -24,6 +24,8 @@ typedef struct {
 
 typedef struct {
     char *model, *served_name;
+    char *chat_template;        /* a file, or NULL for the model's own */
+    char *chat_template_kwargs; /* a JSON object, or NULL */
     st_device_choice device;
     st_precision dtype;
     bool dummy_weights;

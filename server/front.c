@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "models/hub.h"
 #include "server/api/api.h"
@@ -155,7 +156,9 @@ static bool load_tokenizer(front_state *front, st_error *error) {
     /* libcrypto sets itself up on first use, which no request should wait for. */
     st_block_namer_free(st_block_namer_create(&front->served.cache_key));
     front->served.tokenizer = st_tokenizer_load(front->served.folder, error);
-    return front->served.tokenizer;
+    return front->served.tokenizer &&
+           st_served_chat_load(&front->served.chat, front->config, front->served.folder,
+                               front->served.tokenizer, error);
 }
 
 static void note_tokenizer(front_state *front) {
@@ -249,7 +252,11 @@ static void begin(front_state *front) {
     limits.body_bytes = config->limits.body_bytes;
     limits.buffered_bytes = config->limits.buffered_bytes;
     limit_connections(&limits, config);
-    front->api = (st_api){.loop = &front->loop, .config = config, .served = &front->served};
+    front->api = (st_api){.loop = &front->loop,
+                          .config = config,
+                          .served = &front->served,
+                          .pool = {.loop = &front->loop},
+                          .started_s = st_clock_epoch_s()};
     front->http = st_http_server_create(&front->loop, limits, st_api_handler(&front->api));
     front->port = config->listen.port;
     st_error error;
@@ -278,6 +285,7 @@ static void release(front_state *front) {
         st_supervisor_free(front->api.supervisor);
     if (front->served.tokenizer)
         st_tokenizer_free(front->served.tokenizer);
+    st_served_chat_free(&front->served.chat);
     free(front->served.folder);
 }
 

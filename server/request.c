@@ -134,6 +134,12 @@ st_record st_choice_record(const st_choice *choice, st_tokens *scratch) {
     return record;
 }
 
+st_str st_choice_text(const st_choice *choice, size_t first, size_t end) {
+    size_t from = first ? choice->tokens.items[first - 1].text_end : 0;
+    size_t to = end ? choice->tokens.items[end - 1].text_end : 0;
+    return (st_str){st_buf_str(&choice->text).data + from, to - from};
+}
+
 void st_choice_note_event(st_choice *choice, st_event_type type, double epoch_s) {
     static const st_lifetime_event EVENTS[] = {
         [ST_EVENT_CONTEXT_BEGIN] = ST_LIFETIME_CONTEXT_BEGIN,

@@ -78,6 +78,7 @@ struct st_request {
     bool seeded;        /* by the client, so that each prompt must draw as it would alone */
     bool scores_prompt; /* as `sampling.logprobs` says */
     st_buf constraint;  /* as models/grammar writes it, or empty */
+    const char *constraint_field; /* a literal: the field to blame for it */
     ST_VECTOR(st_logit_bias) biases;
     st_tokens stop_tokens;
     ST_VECTOR(st_str) stops; /* owned */
@@ -106,6 +107,9 @@ uint64_t st_request_completion_tokens(const st_request *request);
 
 /* Where a choice has got to. The record points into the request, and into `scratch`. */
 st_record st_choice_record(const st_choice *choice, st_tokens *scratch);
+
+/* The text that the tokens from `first` to before `end` settled. */
+st_str st_choice_text(const st_choice *choice, size_t first, size_t end);
 
 /* Keeps the first time given for each event. */
 void st_choice_note_event(st_choice *choice, st_event_type type, double epoch_s);

@@ -5,11 +5,13 @@
 #include "base/block_name.h"
 #include "models/model.h"
 #include "models/tokenizer/tokenizer.h"
+#include "server/served_chat.h"
 
 typedef struct {
     char *folder;
     st_model model;
     st_tokenizer *tokenizer;
+    st_served_chat chat;
     uint32_t max_context;
     st_cache_key cache_key;
 } st_served_model;

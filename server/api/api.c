@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "server/api/admin.h"
+#include "server/api/dialects.h"
 
 bool st_api_is_open(const st_api *api, st_failure *failure) {
     if (api->phase == ST_API_STARTING)
@@ -34,6 +35,26 @@ static void ready(st_api *api, st_http_exchange *exchange) {
         st_http_reply_failure(exchange, &failure);
 }
 
+static void generate(st_api *api, st_http_exchange *exchange) {
+    st_call_start(api, exchange, &ST_DIALECT_GENERATE);
+}
+
+static void completions(st_api *api, st_http_exchange *exchange) {
+    st_call_start(api, exchange, &ST_DIALECT_COMPLETIONS);
+}
+
+static void chat(st_api *api, st_http_exchange *exchange) {
+    st_call_start(api, exchange, &ST_DIALECT_CHAT);
+}
+
+static void tokenize(st_api *api, st_http_exchange *exchange) {
+    st_call_start(api, exchange, &ST_DIALECT_TOKENIZE);
+}
+
+static void detokenize(st_api *api, st_http_exchange *exchange) {
+    st_call_start(api, exchange, &ST_DIALECT_DETOKENIZE);
+}
+
 typedef struct {
     const char *method;
     const char *path; /* may hold one {name}, which stands for any text */
@@ -42,7 +63,13 @@ typedef struct {
 } api_route;
 
 static const api_route ROUTES[] = {
-    {"POST", "/generate", ST_ACCESS_API, st_api_generate},
+    {"POST", "/generate", ST_ACCESS_API, generate},
+    {"POST", "/v1/chat/completions", ST_ACCESS_API, chat},
+    {"POST", "/v1/completions", ST_ACCESS_API, completions},
+    {"GET", "/v1/models", ST_ACCESS_API, st_api_models},
+    {"GET", "/v1/models/{model}", ST_ACCESS_API, st_api_model},
+    {"POST", "/tokenize", ST_ACCESS_API, tokenize},
+    {"POST", "/detokenize", ST_ACCESS_API, detokenize},
     {"GET", "/health", ST_ACCESS_OPEN, health},
     {"GET", "/ready", ST_ACCESS_OPEN, ready},
     {"GET", "/admin/status", ST_ACCESS_API, st_api_status},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/api/door.h"
+#include "server/api/pool.h"
 #include "server/supervisor.h"
 
 typedef enum { ST_API_STARTING, ST_API_SERVING, ST_API_DRAINING } st_api_phase;
@@ -13,6 +14,8 @@ typedef struct {
     st_door *door;
     st_supervisor *supervisor; /* NULL until the model is on disk */
     st_api_phase phase;
+    st_pool pool;
+    double started_s; /* epoch */
 } st_api;
 
 st_http_handler st_api_handler(st_api *api);
@@ -23,4 +26,5 @@ st_str st_api_path_parameter(const st_http_exchange *exchange);
 /* Whether new requests are taken now. */
 bool st_api_is_open(const st_api *api, st_failure *failure);
 
-void st_api_generate(st_api *api, st_http_exchange *exchange);
+void st_api_models(st_api *api, st_http_exchange *exchange);
+void st_api_model(st_api *api, st_http_exchange *exchange);

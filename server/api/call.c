@@ -3,14 +3,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "models/grammar/constraint.h"
+
 enum {
     /* Up to these sizes, work holds up the loop for less time than a trip to the pool takes. */
     INLINE_BODY_BYTES = 4096,
     INLINE_REPLY_ITEMS = 4096,
+    /* Past these, it may take a good part of a second. */
+    LARGE_BODY_BYTES = 256 << 10,
+    LARGE_REPLY_ITEMS = 1 << 20,
     MAX_PART_TOKENS = 1024, /* merged into one object */
 };
 
-typedef struct {
+typedef struct api_call api_call;
+
+struct api_call {
     st_api *api;
     const st_dialect *dialect;
     void *state;
@@ -20,16 +27,18 @@ typedef struct {
     st_buf text; /* the body, and later the reply or its next chunk */
     bool valid;
     st_failure failure;
-    uv_work_t work;
+    st_pool_job job;
+    void (*after_job)(api_call *call);
     bool on_pool;       /* the pool's thread owns the state, the request and the text meanwhile */
     size_t *streamed;   /* how many tokens of each choice */
     uint32_t unended;   /* choices whose last token is not yet streamed */
     uint32_t next_turn; /* the choice that catching up starts from */
-} api_call;
+};
 
 static void end_call(api_call *call) {
     st_dispatcher_cancel(st_supervisor_dispatcher(call->api->supervisor), call->request);
-    call->dialect->release(call->state);
+    if (call->dialect->release)
+        call->dialect->release(call->state);
     st_request_free(call->request);
     st_buf_free(&call->text);
     free(call->streamed);
@@ -37,50 +46,55 @@ static void end_call(api_call *call) {
     free(call);
 }
 
-static void run_on_pool(api_call *call, uv_work_cb work, uv_after_work_cb after) {
-    call->on_pool = true;
-    call->work.data = call;
-    uv_queue_work(call->api->loop, &call->work, work, after);
-}
-
-/* The call that the pool has finished with, or NULL if its client left meanwhile. */
-static api_call *back_from_pool(uv_work_t *work) {
-    api_call *call = work->data;
+static void back_from_pool(void *context) {
+    api_call *call = context;
     call->on_pool = false;
     if (call->exchange)
-        return call;
-    end_call(call);
-    return NULL;
+        call->after_job(call);
+    else
+        end_call(call);
+}
+
+typedef enum { JOB_SLIGHT, JOB_ORDINARY, JOB_LARGE } job_weight;
+
+static job_weight weigh(uint64_t size, uint64_t most_slight, uint64_t most_ordinary) {
+    if (size <= most_slight)
+        return JOB_SLIGHT;
+    return size <= most_ordinary ? JOB_ORDINARY : JOB_LARGE;
+}
+
+/* `after` follows on the loop, unless the client has left meanwhile. */
+static void run_job(api_call *call, void (*work)(void *), void (*after)(api_call *),
+                    job_weight weight) {
+    if (weight == JOB_SLIGHT) {
+        work(call);
+        after(call);
+        return;
+    }
+    call->on_pool = true;
+    call->after_job = after;
+    call->job = (st_pool_job){work, back_from_pool, call, .large = weight == JOB_LARGE};
+    st_pool_start(&call->api->pool, &call->job);
 }
 
 static void on_left(void *context) {
     api_call *call = context;
     call->exchange = NULL;
     if (call->on_pool)
-        uv_cancel((uv_req_t *)&call->work);
+        st_pool_cancel(&call->job);
     else
         end_call(call);
 }
 
-static void write_whole(api_call *call) {
+static void write_whole(void *context) {
+    api_call *call = context;
     call->dialect->write_whole(call->state, call->api->served, call->request, &call->text);
-    st_buf_puts(&call->text, "\n");
 }
 
 static void send_whole(api_call *call) {
+    st_buf_puts(&call->text, "\n");
     st_http_reply(call->exchange, 200, "application/json", st_buf_str(&call->text));
     end_call(call);
-}
-
-static void write_whole_on_pool(uv_work_t *work) {
-    write_whole(work->data);
-}
-
-static void after_writing(uv_work_t *work, int status) {
-    (void)status;
-    api_call *call = back_from_pool(work);
-    if (call)
-        send_whole(call);
 }
 
 static void reply_whole(api_call *call) {
@@ -90,12 +104,7 @@ static void reply_whole(api_call *call) {
     uint64_t items =
         st_request_prompt_tokens(request) * request->n * (request->scores_prompt ? each : 1) +
         st_request_completion_tokens(request) * each;
-    if (items > INLINE_REPLY_ITEMS) {
-        run_on_pool(call, write_whole_on_pool, after_writing);
-        return;
-    }
-    write_whole(call);
-    send_whole(call);
+    run_job(call, write_whole, send_whole, weigh(items, INLINE_REPLY_ITEMS, LARGE_REPLY_ITEMS));
 }
 
 static st_buf *begin_object(api_call *call) {
@@ -117,12 +126,13 @@ static bool stream_choice(api_call *call, const st_choice *choice) {
         if (!st_http_has_room(call->exchange))
             return false;
         size_t end = ST_MIN(choice->tokens.count, *streamed + MAX_PART_TOKENS);
-        if (end == choice->tokens.count && choice->finish != ST_FINISH_NONE)
-            call->unended--;
-        st_stream_part part = {choice, *streamed, end, .ends_stream = call->unended == 0};
-        call->dialect->write_part(call->state, part, begin_object(call));
+        st_stream_part part = {.choice = choice, .first = *streamed, .end = end};
+        part.ends_stream = call->unended == 1 && st_stream_part_ends_choice(part);
+        if (call->dialect->write_part(call->state, part, begin_object(call))) {
+            call->unended -= st_stream_part_ends_choice(part);
+            *streamed = end;
+        }
         send_object(call);
-        *streamed = end;
     }
     return true;
 }
@@ -130,6 +140,9 @@ static bool stream_choice(api_call *call, const st_choice *choice) {
 static void end_stream_if_whole(api_call *call) {
     if (call->unended > 0)
         return;
+    if (call->dialect->write_last &&
+        call->dialect->write_last(call->state, call->request, begin_object(call)))
+        send_object(call);
     if (call->form == ST_REPLY_EVENTS)
         st_http_stream_write(call->exchange, ST_STR("data: [DONE]\n\n"));
     st_http_stream_end(call->exchange);
@@ -180,7 +193,6 @@ static void begin_stream(api_call *call) {
 
 static void admit(api_call *call) {
     st_dispatcher *dispatcher = st_supervisor_dispatcher(call->api->supervisor);
-    st_http_release_body(call->exchange);
     call->request->listener = (st_request_listener){on_progressed, on_failed, call};
     if (!call->valid || !st_dispatcher_submit(dispatcher, call->request, &call->failure))
         on_failed(call, &call->failure);
@@ -188,25 +200,36 @@ static void admit(api_call *call) {
         begin_stream(call);
 }
 
-static void read_body(api_call *call) {
+static void check_constraint(void *context) {
+    api_call *call = context;
+    st_error error;
+    call->valid = st_constraint_check(st_buf_str(&call->request->constraint), &error) ||
+                  st_refuse(&call->failure, 400, "invalid_schema", call->request->constraint_field,
+                            "%s", error.message);
+}
+
+static void read_body(void *context) {
+    api_call *call = context;
     const st_api *api = call->api;
+    const st_dialect *dialect = call->dialect;
     st_json *root = st_body_parse(st_buf_str(&call->text), api->served, &call->failure);
     st_buf_free(&call->text);
     st_body body = {root, api->config, api->served, &call->failure};
-    call->valid = root && call->dialect->read(call->state, &body, call->request, &call->form);
+    call->valid =
+        root && (dialect->answer ? dialect->answer(&body, &call->text)
+                                 : dialect->read(call->state, &body, call->request, &call->form));
     st_json_free(root);
-    if (call->valid)
+    if (call->valid && !dialect->answer)
         st_request_name_blocks(call->request, api->config, api->served);
 }
 
-static void read_body_on_pool(uv_work_t *work) {
-    read_body(work->data);
-}
-
-static void after_reading(uv_work_t *work, int status) {
-    (void)status;
-    api_call *call = back_from_pool(work);
-    if (call)
+static void after_reading(api_call *call) {
+    st_http_release_body(call->exchange);
+    if (call->valid && call->dialect->answer)
+        send_whole(call);
+    else if (call->valid && call->request->constraint.length > 0)
+        run_job(call, check_constraint, admit, JOB_ORDINARY);
+    else
         admit(call);
 }
 
@@ -228,10 +251,6 @@ void st_call_start(st_api *api, st_http_exchange *exchange, const st_dialect *di
         accept && strcasestr(accept, "text/event-stream") ? ST_REPLY_EVENTS : ST_REPLY_LINES;
     call->text = st_http_take_body(exchange);
     st_http_watch(exchange, (st_http_watcher){on_left, on_writable, call});
-    if (call->text.length > INLINE_BODY_BYTES) {
-        run_on_pool(call, read_body_on_pool, after_reading);
-        return;
-    }
-    read_body(call);
-    admit(call);
+    run_job(call, read_body, after_reading,
+            weigh(call->text.length, INLINE_BODY_BYTES, LARGE_BODY_BYTES));
 }

@@ -1,8 +1,9 @@
 /* POST /generate: its fields, its reply and the objects of its streams. */
 #include <stdlib.h>
 
-#include "server/api/call.h"
+#include "server/api/dialects.h"
 #include "server/api/request_fields.h"
+#include "server/api/write.h"
 
 enum { DEFAULT_MAX_TOKENS = 16 };
 
@@ -82,32 +83,12 @@ static bool read_request(void *context, const st_body *body, st_request *request
     return true;
 }
 
-/* At least `width` digits. printf would take most of the front's time for each token. */
-static void write_digits(st_buf *out, uint64_t value, int width) {
-    char digits[20], *at = digits + sizeof digits;
-    for (; value > 0 || width > 0; value /= 10, width--)
-        *--at = (char)('0' + value % 10);
-    st_buf_append(out, at, (size_t)(digits + sizeof digits - at));
-}
-
-static void write_count(st_buf *out, const char *before, uint64_t value) {
-    st_buf_puts(out, before);
-    write_digits(out, value, 1);
-}
-
-static void write_seconds(st_buf *out, const char *before, double seconds) {
-    uint64_t microseconds = (uint64_t)(seconds * 1e6);
-    write_count(out, before, microseconds / 1000000);
-    st_buf_puts(out, ".");
-    write_digits(out, microseconds % 1000000, 6);
-}
-
 static void write_top_logprobs(st_buf *out, const st_choice *choice, size_t position) {
     size_t first = position ? choice->tokens.items[position - 1].tops_end : 0;
     st_buf_puts(out, "[");
     for (size_t i = first; i < choice->tokens.items[position].tops_end; i++) {
-        write_count(out, i > first ? ",{\"token_id\":" : "{\"token_id\":",
-                    (uint64_t)choice->tops.items[i].token);
+        st_write_count(out, i > first ? ",{\"token_id\":" : "{\"token_id\":",
+                       (uint64_t)choice->tops.items[i].token);
         st_buf_puts(out, ",\"logprob\":");
         st_json_write_float(out, choice->tops.items[i].logprob);
         st_buf_puts(out, "}");
@@ -116,10 +97,7 @@ static void write_top_logprobs(st_buf *out, const st_choice *choice, size_t posi
 }
 
 static void write_tokens(st_buf *out, const st_choice *choice, size_t first, size_t end) {
-    st_buf_puts(out, ",\"token_ids\":[");
-    for (size_t i = first; i < end; i++)
-        write_count(out, i > first ? "," : "", (uint64_t)choice->tokens.items[i].token);
-    st_buf_puts(out, "]");
+    st_write_output_tokens(out, ",\"token_ids\":", choice, first, end);
     if (choice->request->sampling.logprobs < 0)
         return;
     st_buf_puts(out, ",\"logprobs\":[");
@@ -141,9 +119,9 @@ static void write_finish_reason(st_buf *out, const st_choice *choice) {
 }
 
 static void write_usage(st_buf *out, const st_request *request) {
-    write_count(out, ",\"usage\":{\"prompt_tokens\":", st_request_prompt_tokens(request));
-    write_count(out, ",\"completion_tokens\":", st_request_completion_tokens(request));
-    write_count(out, ",\"cached_tokens\":", st_request_cached_tokens(request));
+    st_write_count(out, ",\"usage\":{\"prompt_tokens\":", st_request_prompt_tokens(request));
+    st_write_count(out, ",\"completion_tokens\":", st_request_completion_tokens(request));
+    st_write_count(out, ",\"cached_tokens\":", st_request_cached_tokens(request));
     st_buf_puts(out, "}");
 }
 
@@ -158,10 +136,10 @@ static void write_history(st_buf *out, const st_choice *choice) {
         st_buf_puts(out, "null");
     st_buf_puts(out, "},\"timestamps\":[");
     for (size_t i = 0; i < choice->tokens.count; i++)
-        write_seconds(out, i ? "," : "", choice->tokens.items[i].monotonic_s);
+        st_write_seconds(out, i ? "," : "", choice->tokens.items[i].monotonic_s);
     st_buf_puts(out, "],\"lifetime_events\":[");
     for (uint32_t i = 0; i < choice->event_count; i++) {
-        write_seconds(out, i ? ",{\"timestamp\":" : "{\"timestamp\":", choice->events_s[i]);
+        st_write_seconds(out, i ? ",{\"timestamp\":" : "{\"timestamp\":", choice->events_s[i]);
         st_buf_printf(out, ",\"event_type\":\"%s\"}", EVENTS[i]);
     }
     st_buf_puts(out, "]");
@@ -193,7 +171,7 @@ static void write_whole(void *context, const st_served_model *served, const st_r
     if (request->choice_count > 1) {
         st_buf_puts(out, ",\"choices\":[");
         for (uint32_t i = 0; i < request->choice_count; i++) {
-            write_count(out, i ? ",{\"index\":" : "{\"index\":", i);
+            st_write_count(out, i ? ",{\"index\":" : "{\"index\":", i);
             write_choice(out, st_buf_str(&state->prompt), &request->choices[i]);
             st_buf_puts(out, "}");
         }
@@ -202,15 +180,12 @@ static void write_whole(void *context, const st_served_model *served, const st_r
     st_buf_puts(out, "}");
 }
 
-static void write_part(void *context, st_stream_part part, st_buf *out) {
+static bool write_part(void *context, st_stream_part part, st_buf *out) {
     const generate_state *state = context;
     const st_choice *choice = part.choice;
-    size_t text_first = part.first ? choice->tokens.items[part.first - 1].text_end : 0;
-    size_t text_end = choice->tokens.items[part.end - 1].text_end;
     st_buf_puts(out, "{\"delta\":");
     size_t quote = out->length;
-    st_json_write_string(
-        out, (st_str){st_buf_str(&choice->text).data + text_first, text_end - text_first});
+    st_json_write_string(out, st_choice_text(choice, part.first, part.end));
     if (state->cumulative) {
         st_buf *escaped = &state->cumulative[choice->index];
         st_buf_append(escaped, out->data + quote + 1, out->length - quote - 2);
@@ -220,12 +195,13 @@ static void write_part(void *context, st_stream_part part, st_buf *out) {
     }
     write_tokens(out, choice, part.first, part.end);
     if (state->choice_count > 1)
-        write_count(out, ",\"index\":", choice->index);
-    if (part.end == choice->tokens.count && choice->finish != ST_FINISH_NONE)
+        st_write_count(out, ",\"index\":", choice->index);
+    if (st_stream_part_ends_choice(part))
         write_finish_reason(out, choice);
     if (part.ends_stream)
         write_usage(out, choice->request);
     st_buf_puts(out, "}");
+    return true;
 }
 
 static void release(void *context) {
@@ -236,8 +212,8 @@ static void release(void *context) {
     st_buf_free(&state->prompt);
 }
 
-void st_api_generate(st_api *api, st_http_exchange *exchange) {
-    static const st_dialect DIALECT = {sizeof(generate_state), read_request, write_whole,
-                                       write_part, release};
-    st_call_start(api, exchange, &DIALECT);
-}
+const st_dialect ST_DIALECT_GENERATE = {.state_bytes = sizeof(generate_state),
+                                        .read = read_request,
+                                        .write_whole = write_whole,
+                                        .write_part = write_part,
+                                        .release = release};

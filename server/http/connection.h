@@ -63,8 +63,9 @@ struct st_http_server {
     uv_loop_t *loop;
     uv_tcp_t listener;
     uv_prepare_t before_poll;
+    uv_idle_t more_due; /* keeps the loop from waiting */
     uv_timer_t sweep;
-    uint32_t open_handles; /* of those three */
+    uint32_t open_handles; /* of those four */
     st_http_limits limits;
     st_http_handler handler;
     llhttp_settings_t settings;

@@ -6,12 +6,25 @@
 #include "base/memory.h"
 #include "server/http/connection.h"
 
-enum { BACKLOG = 8192, MAX_SWEEP_MS = 1000 };
+enum { BACKLOG = 8192, MAX_SWEEP_MS = 1000, MOST_SERVING_NS = 10000000 };
 
+static void stay_awake(uv_idle_t *handle) {
+    (void)handle;
+}
+
+/* A client that takes a long backlog as fast as it is written must not keep the loop to itself. */
 static void serve_due(uv_prepare_t *handle) {
     st_http_server *server = handle->data;
-    while (!TAILQ_EMPTY(&server->due))
+    uint64_t deadline_ns = uv_hrtime() + MOST_SERVING_NS;
+    while (!TAILQ_EMPTY(&server->due)) {
         st_http_connection_serve(TAILQ_FIRST(&server->due));
+        if (uv_hrtime() >= deadline_ns)
+            break;
+    }
+    if (TAILQ_EMPTY(&server->due))
+        uv_idle_stop(&server->more_due);
+    else
+        uv_idle_start(&server->more_due, stay_awake);
 }
 
 static void sweep(uv_timer_t *timer) {
@@ -40,7 +53,9 @@ st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,
     uv_prepare_init(loop, &server->before_poll);
     uv_timer_init(loop, &server->sweep);
     server->listener.data = server->before_poll.data = server->sweep.data = server;
-    server->open_handles = 3;
+    uv_idle_init(loop, &server->more_due);
+    server->more_due.data = server;
+    server->open_handles = 4;
     uint64_t sweep_ms = ST_MIN(limits.read_timeout_ms / 4 + 1, MAX_SWEEP_MS);
     uv_prepare_start(&server->before_poll, serve_due);
     uv_timer_start(&server->sweep, sweep, sweep_ms, sweep_ms);
@@ -131,5 +146,6 @@ void st_http_server_close(st_http_server *server) {
         st_http_connection_close(LIST_FIRST(&server->connections));
     uv_close((uv_handle_t *)&server->listener, on_handle_closed);
     uv_close((uv_handle_t *)&server->before_poll, on_handle_closed);
+    uv_close((uv_handle_t *)&server->more_due, on_handle_closed);
     uv_close((uv_handle_t *)&server->sweep, on_handle_closed);
 }

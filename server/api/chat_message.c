@@ -1,0 +1,159 @@
+#include "server/api/chat_message.h"
+
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "server/api/write.h"
+
+typedef struct {
+    st_buf name; /* empty once it has been written */
+    st_buf arguments;
+} tool_call;
+
+/* The buffers hold what has yet to be written. */
+struct st_chat_message {
+    const st_message_style *style;
+    st_reply_parser *parser; /* NULL when all of the text is content */
+    st_buf content, reasoning;
+    ST_VECTOR(tool_call) calls;
+    size_t first_unwritten; /* calls before it are whole, and written */
+    uint64_t id_seed;
+};
+
+static void on_delta(void *context, const st_reply_delta *delta) {
+    st_chat_message *message = context;
+    if (delta->part == ST_REPLY_CALL)
+        ST_PUSH(&message->calls, (tool_call){0});
+    if (delta->part == ST_REPLY_CONTENT)
+        st_buf_append_str(&message->content, delta->text);
+    else if (delta->part == ST_REPLY_CALL)
+        st_buf_append_str(&message->calls.items[delta->call].name, delta->text);
+    else if (delta->part == ST_REPLY_ARGUMENTS)
+        st_buf_append_str(&message->calls.items[delta->call].arguments, delta->text);
+    else if (!message->style->hides_reasoning)
+        st_buf_append_str(&message->reasoning, delta->text);
+}
+
+st_chat_message *st_chat_message_create(const st_message_style *style, const st_choice *choice) {
+    st_chat_message *message = st_alloc(1, sizeof *message);
+    message->style = style;
+    message->id_seed = choice->index;
+    for (const char *digit = choice->request->id; *digit; digit++)
+        message->id_seed = st_random_bits(message->id_seed, (uint64_t)*digit);
+    if (style->tools != ST_TOOLS_NONE || style->thinking != ST_THINKING_NONE)
+        message->parser =
+            st_reply_parser_create((st_reply_options){.tools = style->tools,
+                                                      .thinking = style->thinking,
+                                                      .single_call = style->single_call,
+                                                      .on_delta = on_delta,
+                                                      .context = message});
+    return message;
+}
+
+void st_chat_message_free(st_chat_message *message) {
+    if (!message)
+        return;
+    for (size_t i = 0; i < message->calls.count; i++) {
+        st_buf_free(&message->calls.items[i].name);
+        st_buf_free(&message->calls.items[i].arguments);
+    }
+    if (message->parser)
+        st_reply_parser_free(message->parser);
+    st_buf_free(&message->content);
+    st_buf_free(&message->reasoning);
+    free(message->calls.items);
+    free(message);
+}
+
+bool st_chat_message_has_calls(const st_chat_message *message) {
+    return message->calls.count > 0;
+}
+
+static void take_in(st_chat_message *message, st_stream_part part) {
+    const st_choice *choice = part.choice;
+    if (!message->parser) {
+        st_buf_append_str(&message->content, st_choice_text(choice, part.first, part.end));
+        return;
+    }
+    for (size_t i = part.first; i < part.end; i++) {
+        st_str marker = st_reply_marker(message->style->format, choice->tokens.items[i].token);
+        if (marker.length)
+            st_reply_parser_push(message->parser, marker);
+        st_reply_parser_push(message->parser, st_choice_text(choice, i, i + 1));
+    }
+    if (st_stream_part_ends_choice(part))
+        st_reply_parser_finish(message->parser);
+}
+
+/* Begins a member of the object that `out` is in the middle of. */
+static void write_key(st_buf *out, const char *key) {
+    st_buf_puts(out, out->data[out->length - 1] == '{' ? "\"" : ",\"");
+    st_buf_puts(out, key);
+    st_buf_puts(out, "\":");
+}
+
+static void move_text(st_buf *out, const char *key, st_buf *text) {
+    write_key(out, key);
+    st_json_write_string(out, st_buf_str(text));
+    st_buf_clear(text);
+}
+
+static void write_call(st_chat_message *message, size_t index, bool indexed, st_buf *out) {
+    tool_call *call = &message->calls.items[index];
+    st_buf_puts(out, "{");
+    if (indexed)
+        st_write_count(out, "\"index\":", index);
+    if (call->name.length) {
+        char id[ST_CALL_ID_BYTES];
+        st_tool_call_id(message->style->tools, message->id_seed, (uint32_t)index, id);
+        write_key(out, "id");
+        st_buf_printf(out, "\"%s\",\"type\":\"function\"", id);
+    }
+    st_buf_puts(out, ",\"function\":{");
+    if (call->name.length)
+        move_text(out, "name", &call->name);
+    move_text(out, "arguments", &call->arguments);
+    st_buf_puts(out, "}}");
+}
+
+static void write_calls(st_chat_message *message, bool indexed, st_buf *out) {
+    bool any = false;
+    for (size_t i = message->first_unwritten; i < message->calls.count; i++) {
+        const tool_call *call = &message->calls.items[i];
+        if (!call->name.length && !call->arguments.length)
+            continue;
+        if (!any)
+            write_key(out, "tool_calls");
+        st_buf_puts(out, any ? "," : "[");
+        write_call(message, i, indexed, out);
+        message->first_unwritten = i;
+        any = true;
+    }
+    st_buf_puts(out, any ? "]" : "");
+}
+
+void st_chat_message_write_delta(st_chat_message *message, st_stream_part part, st_buf *out) {
+    take_in(message, part);
+    st_buf_puts(out, part.first == 0 ? "{\"role\":\"assistant\"" : "{");
+    bool surely_text = message->style->tools == ST_TOOLS_NONE ||
+                       (st_stream_part_ends_choice(part) && message->calls.count == 0);
+    if (message->content.length || (surely_text && !message->reasoning.length))
+        move_text(out, "content", &message->content);
+    if (message->reasoning.length)
+        move_text(out, "reasoning_content", &message->reasoning);
+    write_calls(message, true, out);
+    st_buf_puts(out, "}");
+}
+
+void st_chat_message_write_whole(st_chat_message *message, st_stream_part part, st_buf *out) {
+    take_in(message, part);
+    st_buf_puts(out, "{\"role\":\"assistant\"");
+    if (message->content.length || message->calls.count == 0)
+        move_text(out, "content", &message->content);
+    else
+        st_buf_puts(out, ",\"content\":null");
+    if (message->reasoning.length)
+        move_text(out, "reasoning_content", &message->reasoning);
+    write_calls(message, false, out);
+    st_buf_puts(out, ",\"refusal\":null}");
+}
