@@ -77,6 +77,8 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/flags/c | $(DEPS)/build.ok
 	@mkdir -p $(@D)
 	$(call say,cc,$<) $(COMPILE) -MMD -MP -c -o $@ $<
 
+$(BUILD)/obj/server/api/api.o: server/api/openapi.json
+
 # Each folder's list of objects is recorded, so that a deleted source leaves what it was part of.
 $(BUILD)/flags/%.members: FORCE
 	@$(call record,$(call objects,$*) $(EXTRA_$*))

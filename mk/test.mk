@@ -16,6 +16,14 @@ $(BUILD)/tests/probe: $(BUILD)/obj/tests/oracle/probe.o $(call archives,$(USES_m
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
+# Checks against other people's clients, each in an environment of its own, as they are large.
+CLIENT_CHECKS := $(patsubst tests/clients/check_%.py,%,$(wildcard tests/clients/check_*.py))
+.PHONY: $(CLIENT_CHECKS:%=check-%)
+
+$(CLIENT_CHECKS:%=check-%): check-%: $(BUILD)/stserve
+	@$(MAKE) $(BUILD)/clients/$*/$*.ok VENV=$(BUILD)/clients/$*
+	ST_BUILD=$(BUILD) PYTHONPATH=tests/e2e $(BUILD)/clients/$*/bin/python tests/clients/check_$*.py $(ARGS)
+
 test:
 	@$(MAKE) test-plain
 	@$(MAKE) test-sanitized

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/embed.h"
 #include "server/api/admin.h"
 #include "server/api/dialects.h"
 
@@ -35,6 +36,13 @@ static void ready(st_api *api, st_http_exchange *exchange) {
         st_http_reply_failure(exchange, &failure);
 }
 
+ST_EMBED(OPENAPI_JSON, "server/api/openapi.json");
+
+static void describe(st_api *api, st_http_exchange *exchange) {
+    (void)api;
+    st_http_reply(exchange, 200, "application/json", st_str_from(OPENAPI_JSON));
+}
+
 static void generate(st_api *api, st_http_exchange *exchange) {
     st_call_start(api, exchange, &ST_DIALECT_GENERATE);
 }
@@ -62,6 +70,7 @@ typedef struct {
     void (*answer)(st_api *api, st_http_exchange *exchange);
 } api_route;
 
+/* openapi.json describes each of them. */
 static const api_route ROUTES[] = {
     {"POST", "/generate", ST_ACCESS_API, generate},
     {"POST", "/v1/chat/completions", ST_ACCESS_API, chat},
@@ -72,6 +81,7 @@ static const api_route ROUTES[] = {
     {"POST", "/detokenize", ST_ACCESS_API, detokenize},
     {"GET", "/health", ST_ACCESS_OPEN, health},
     {"GET", "/ready", ST_ACCESS_OPEN, ready},
+    {"GET", "/openapi.json", ST_ACCESS_API, describe},
     {"GET", "/admin/status", ST_ACCESS_API, st_api_status},
     {"GET", "/admin/requests", ST_ACCESS_API, st_api_requests},
     {"POST", "/admin/requests/{id}/cancel", ST_ACCESS_ADMIN, st_api_cancel},

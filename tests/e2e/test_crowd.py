@@ -1,0 +1,173 @@
+"""Idle, slow and greedy clients, all on loopback, do not hurt an ordinary one."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from chat_model import PLAIN, add_template
+from harness import STSERVE, Server, wait_until, workers
+from test_http import Client, head, post
+from tiny_model import make_tiny_model
+
+MIB = 1 << 20
+BODY_BYTES, BUFFERED_BYTES = 2 * MIB, 16 * MIB
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "seed": 1}
+# The sanitizer's allocator keeps what is freed, and pads the rest.
+SANITIZED = b"__asan_init" in STSERVE.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return add_template(make_tiny_model(tmp_path_factory.mktemp("crowd")), PLAIN)
+
+
+@pytest.fixture
+def sockets():
+    """Opens connections that last until the test ends."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.ExitStack() as stack:
+
+        def connect(server, first_bytes=b""):
+            each = stack.enter_context(socket.socket())
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            each.settimeout(120)
+            each.connect((server.host, server.port))
+            each.sendall(first_bytes)
+            return each
+
+        connect.close_all = stack.close
+        yield connect
+
+
+def chat(server):
+    reply = server.post("/v1/chat/completions", HELLO)
+    assert reply.status == 200, reply.body
+    return reply.json()["choices"]
+
+
+def memory_bytes(server, kind):
+    lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(kind))
+
+
+def posted(path, body):
+    return post(json.dumps(body).encode()).replace(b"/generate", path.encode(), 1)
+
+
+def test_an_ordinary_client_is_served_in_a_crowd_and_memory_is_bounded(model, sockets):
+    limits = {"body_bytes": BODY_BYTES, "buffered_bytes": BUFFERED_BYTES}
+    with Server(model, {"workers": workers("both"), "limits": limits}) as server:
+        expected, before = chat(server), memory_bytes(server, "VmRSS")
+        for _ in range(1000):
+            sockets(server)
+        trickling = [sockets(server, head("Content-Length: 1000")) for _ in range(500)]
+        trickling += [sockets(server, b"GET /health HTTP/1.1\r\nX: ") for _ in range(500)]
+        # Their replies come to 50 MB and 1 GB, and none is ever read.
+        stream = {"prompt": "a", "stream": True, "max_tokens": 1000, "logit_bias": {"1": 100}}
+        for _ in range(16):
+            sockets(server, posted("/generate", stream))
+        for _ in range(40):
+            sockets(server, b"GET /openapi.json HTTP/1.1\r\n\r\n" * 1000)
+        for _ in range(40):
+            sockets(server, head(f"Content-Length: {BODY_BYTES}") + b" " * (BODY_BYTES - 1))
+        for _ in range(5):
+            for each in trickling:
+                each.send(b"x")
+            assert chat(server) == expected
+        with Client(server) as client:
+            client.send(head(f"Content-Length: {BODY_BYTES + 1}"))
+            assert client.refusal() == (413, "body_too_large")
+        server.wait_idle()
+        grown = memory_bytes(server, "VmHWM") - before
+        print(f"the front grew by {grown / MIB:.1f} MiB")
+        assert SANITIZED or grown < 3 * BUFFERED_BYTES
+        sockets.close_all()
+        largest = json.dumps(HELLO).ljust(BODY_BYTES)
+        wait_until(lambda: server.post("/v1/chat/completions", largest).status == 200)
+
+
+def test_each_limit_admits_its_last_value_and_refuses_the_next(model):
+    def nested(depth):
+        return json.loads("[" * depth + "]" * depth)
+
+    context, spare = 256, 1 << 18
+    limits = [
+        ("metadata", nested, 63, "invalid_json"),
+        ("metadata", lambda count: [0] * count, context + spare - 4, "invalid_json"),
+        ("n", int, 128, "invalid_value"),
+        ("prompt", lambda count: ["a"] * count, 128, "invalid_value"),
+        ("prompt", lambda count: [1] * count, context - 1, "context_length_exceeded"),
+        ("stop", lambda count: ["a"] * count, 64, "invalid_value"),
+        ("stop", lambda count: "a" * count, 1024, "invalid_value"),
+        ("stop_token_ids", lambda count: [1] * count, 1024, "invalid_value"),
+        ("logprobs", int, 20, "invalid_value"),
+    ]
+    with Server(model, {"workers": workers("both"), "max_context": context}) as server:
+        for name, make, most, code in limits:
+            at, over = (
+                server.post("/v1/completions", {"prompt": "a", "max_tokens": 1, name: make(size)})
+                for size in (most, most + 1)
+            )
+            assert (at.status, over.status) == (200, 400), (name, at.body)
+            assert over.json()["error"]["code"] == code
+
+
+def test_running_out_of_descriptors_is_survived(model, sockets):
+    with Server(model, {"workers": workers("both")}) as server:
+        expected, pid = chat(server), server.process.pid
+        [worker] = server.worker_pids()
+        with Client(server) as early:
+            early.send(b"GET /health HTTP/1.1\r\n\r\n")
+            early.reply()
+            _, most = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (64, most))
+            crowd = [sockets(server) for _ in range(200)]
+            with contextlib.suppress(ConnectionResetError):
+                assert crowd[-1].recv(1) == b""
+            early.send(posted("/v1/chat/completions", HELLO))
+            assert json.loads(early.reply()[1])["choices"] == expected
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: "Too many open files".lower() in server.log().lower())
+        sockets.close_all()
+        wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) < 32)
+        assert chat(server) == expected
+
+
+def processor_s(server):
+    """Of all the front's threads."""
+    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+GROWING = {
+    "prompt": lambda size: {"prompt": "the cat and one of two " * size * 20},
+    "messages": lambda size: {"messages": [{"role": "user", "content": "the cat " * 9}] * size},
+}
+
+
+@pytest.mark.parametrize("what", GROWING)
+def test_ten_times_the_input_takes_about_ten_times_the_work(server, what):
+    def cost(size, rounds):
+        body, costs = json.dumps(GROWING[what](size)), []
+        for _ in range(rounds):
+            before = processor_s(server)
+            assert server.post("/tokenize", body).status == 200
+            costs.append(processor_s(server) - before)
+        return min(costs)
+
+    small, large = cost(300, 5), cost(3000, 3)
+    print(f"{what}: {small * 1e3:.1f} ms, then {large * 1e3:.1f} ms")
+    assert large < 25 * small
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with Server(model, {"workers": workers("both")}) as running:
+        yield running
