@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "models/grammar/constraint.h"
+#include "models/tools/choice.h"
 #include "server/api/chat_message.h"
 #include "server/api/conversation.h"
 #include "server/api/dialects.h"
@@ -70,7 +71,11 @@ static void constrain(const st_message_style *style, const st_tool_choice *tools
     if (has_format)
         st_output_format_constrain(format, out);
     if (tools->allowed)
-        st_tool_choice_constrain(tools, style->format, has_format || tools->required, out);
+        st_tool_constraint(out, style->format,
+                           &(st_call_rules){.tools = tools->tools,
+                                            .name = tools->name,
+                                            .parallel = tools->parallel,
+                                            .optional = !has_format && !tools->required});
     st_constraint_end(out);
     st_constraint_end(out);
 }

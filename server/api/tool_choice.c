@@ -1,7 +1,5 @@
 #include "server/api/tool_choice.h"
 
-#include "models/tools/choice.h"
-
 static bool read_mode(st_tool_choice *choice, const st_body *body) {
     const st_json *asked = st_json_get(body->object, "tool_choice");
     st_str mode = asked ? ST_STR("") : ST_STR("auto"), type = ST_STR("function");
@@ -50,9 +48,4 @@ bool st_tool_choice_read(st_tool_choice *choice, const st_body *body,
                          "with --set chat_template=FILE");
     choice->parallel &= choice->name.length == 0;
     return look_over_tools(choice, body);
-}
-
-void st_tool_choice_constrain(const st_tool_choice *choice, const st_reply_format *format,
-                              bool alone, st_buf *constraint) {
-    TODO
 }

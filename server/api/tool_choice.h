@@ -15,8 +15,3 @@ typedef struct {
 /* The body's `tools` are known to be well formed. */
 bool st_tool_choice_read(st_tool_choice *choice, const st_body *body,
                          const st_reply_format *format);
-
-/* Appends one part of a constraint: the calls, which free text may precede or replace unless they
- * are to stand `alone`. */
-void st_tool_choice_constrain(const st_tool_choice *choice, const st_reply_format *format,
-                              bool alone, st_buf *constraint);
