@@ -11,6 +11,8 @@ from tiny_model import BOS_TOKEN, EOS_TOKEN, make_tiny_model
 
 openai = pytest.importorskip("openai")
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
+
 NAME = "org/tiny model"
 HELLO = [{"role": "user", "content": "the cat é"}]
 RENDERED = "<|begin|><|turn|>user the cat é<|end|><|turn|>assistant "
