@@ -1,11 +1,13 @@
 """Idle, slow and greedy clients, all on loopback, do not hurt an ordinary one."""
 
 import contextlib
+import ctypes
 import json
 import os
 import resource
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -134,7 +136,7 @@ def test_running_out_of_descriptors_is_survived(model, sockets):
             early.send(posted("/v1/chat/completions", HELLO))
             assert json.loads(early.reply()[1])["choices"] == expected
         os.kill(worker, signal.SIGKILL)
-        wait_until(lambda: "Too many open files".lower() in server.log().lower())
+        wait_until(lambda: "too many open files" in server.log().lower())
         sockets.close_all()
         wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) < 32)
         assert chat(server) == expected
@@ -142,8 +144,9 @@ def test_running_out_of_descriptors_is_survived(model, sockets):
 
 def processor_s(server):
     """Of all the front's threads."""
-    tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(server.process.pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 GROWING = {

@@ -1,4 +1,7 @@
-"""What a token costs the front, with 1,000 streams open. Run it with -s to see the figures."""
+"""What a token costs the front, with 1,000 streams open.
+
+It depends on the machine, so it runs only when named: pytest -s tests/e2e/measure_front.py
+"""
 
 import selectors
 import time
@@ -7,7 +10,7 @@ import pytest
 
 from chat_model import THINKING, add_template
 from harness import Server, workers
-from test_crowd import SANITIZED, posted, processor_s, sockets  # noqa: F401
+from test_crowd import posted, processor_s, sockets  # noqa: F401
 from tiny_model import make_tiny_model
 
 STREAMS, TOKENS = 1000, 40
@@ -36,7 +39,6 @@ def read_streams(connections):
     return sum(text.count(b"data: {") for text in texts.values())
 
 
-@pytest.mark.skipif(SANITIZED, reason="it is a measurement")
 @pytest.mark.parametrize("case", CASES)
 def test_the_front_carries_50000_tokens_a_second_on_one_core(tmp_path, sockets, case):  # noqa: F811
     small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
