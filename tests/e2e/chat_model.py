@@ -1,5 +1,6 @@
 """Small chat templates, and a model that recites given replies, so that it can call tools."""
 
+import itertools
 import json
 import random
 
@@ -81,7 +82,7 @@ def make_reciting_model(folder, replies, template, markers=()):
         inputs[:], outputs[:] = signs[0], 0
         for cue, chain in chains.items():
             tokens = [ord(cue) if cue else 0, *(ids[name] for name in chain)]
-            for token, following in zip(tokens, tokens[1:], strict=False):
+            for token, following in itertools.pairwise(tokens):
                 inputs[token] = signs[token]
                 outputs[following] += signs[token] / 2
 

@@ -15,6 +15,7 @@ pydantic = pytest.importorskip("pydantic")
 
 ASKED = {"model": "m", "messages": [{"role": "user", "content": "Weather?"}]}
 CALLS = [("weather", {"at": {"city": 'Zü}rich "{'}, "days": [1, 2.0]}), ("clock", {})]
+EMPTY = {"type": "object", "properties": {}, "additionalProperties": False}
 TOOLS = [
     {
         "type": "function",
@@ -32,13 +33,17 @@ def spelled(call, key="arguments"):
     return json.dumps({"name": call[0], key: call[1]}, ensure_ascii=False)
 
 
-HERMES_REPLY = "\n".join(f"<tool_call>\n{spelled(call)}\n</tool_call>" for call in CALLS)
+def tagged(call):
+    return f"<tool_call>\n{spelled(call)}\n</tool_call>"
+
+
+HERMES_REPLY = "\n".join(map(tagged, CALLS))
 REPLIES = {
     "": HERMES_REPLY,
     "1": "It will rain.",
-    "2": f"<think>\nHm, {{rain}}?\n</think>\n\nLet me look.\n<tool_call>\n{spelled(CALLS[1])}\n</tool_call>",
+    "2": "<think>\nHm, {rain}?\n</think>\n\nLet me look.\n" + tagged(CALLS[1]),
     "\n": "so be it\n</think>\n\nNo JSON from me",
-    "3": f"<tool_call>\n{spelled(('Place', {'wrong': 1}))}\n</tool_call>",
+    "3": tagged(("Place", {"wrong": 1})),
 }
 
 
@@ -227,9 +232,6 @@ def test_real_templates_take_back_the_calls_that_they_taught(test_data, tmp_path
         choice = {"type": "function", "function": {"name": "clock"}}
         forced = both_ways(client, tools=tools, tool_choice=choice, seed=1, max_tokens=300)
         assert calls_of(forced.message) == [("clock", {})]
-
-
-EMPTY = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def test_parse_gives_a_pydantic_model(babbler):

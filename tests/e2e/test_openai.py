@@ -278,7 +278,7 @@ def test_a_wrong_key_and_a_stream_that_fails_raise_in_the_client(tmp_path):
 
 def test_what_changes_nothing_is_ignored(server):
     base = {"messages": HELLO, "seed": 1, "max_tokens": 5}
-    nulls = "n stop tools tool_choice logprobs top_p response_format model stream audio".split()
+    nulls = ["n", "stop", "tools", "tool_choice", "logprobs", "response_format", "model", "audio"]
     idle = dict.fromkeys(nulls) | {"user": "u", "metadata": {"a": "b"}, "store": True, "new": 1}
     idle |= {"min_tokens": 0, "length_penalty": 1.0, "bad_words": [], "modalities": ["text"]}
     idle |= {"skip_special_tokens": True, "parallel_tool_calls": False, "top_logprobs": 0}

@@ -156,7 +156,7 @@ static void load_model(const char *program) {
         st_format("%.*s/../request/model", (int)(strrchr(program, '/') - program), program);
     served.max_context = CONTEXT;
     served.tokenizer = st_tokenizer_load(served.folder, &error);
-    ST_ASSERT(served.tokenizer && st_config_parse(&config, ST_STR(CONFIG), &error));
+    ST_ASSERT(served.tokenizer && st_config_parse(&config, st_str_from(CONFIG), &error));
     served.model.vocabulary = st_tokenizer_size(served.tokenizer);
     served.model.chat_sampling =
         (st_sampling_defaults){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
