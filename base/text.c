@@ -17,6 +17,12 @@ bool st_str_equal(st_str a, st_str b) {
     return a.length == b.length && (a.length == 0 || memcmp(a.data, b.data, a.length) == 0);
 }
 
+int st_str_compare(st_str a, st_str b) {
+    size_t shared = a.length < b.length ? a.length : b.length;
+    int order = shared > 0 ? memcmp(a.data, b.data, shared) : 0;
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
 bool st_str_is(st_str text, const char *terminated) {
     return st_str_equal(text, st_str_from(terminated));
 }

@@ -20,6 +20,8 @@ typedef struct {
 
 st_str st_str_from(const char *terminated);
 bool st_str_equal(st_str a, st_str b);
+/* As memcmp orders them, and a prefix first. */
+int st_str_compare(st_str a, st_str b);
 bool st_str_is(st_str text, const char *terminated);
 /* A NUL-terminated copy, to be released with free(). */
 char *st_str_copy(st_str text);

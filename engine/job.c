@@ -54,6 +54,8 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
     job->tokens = st_alloc(job->run.limit, sizeof *job->tokens);
     memcpy(job->tokens, record->tokens, record->token_count * sizeof *job->tokens);
     start_chain(job, record, naming);
+    if (record->constraint.length > 0)
+        st_buf_append_str(&job->constraint, record->constraint);
     if (record->stop_count > 0) {
         job->completion = st_completion_create(record->stops, record->stop_count);
         for (uint32_t i = record->prompt_count; i < record->token_count; i++)
@@ -66,6 +68,9 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
 void st_job_free(st_job *job) {
     if (job->completion)
         st_completion_free(job->completion);
+    if (job->guide)
+        st_guide_close(job->guide);
+    st_buf_free(&job->constraint);
     free(job->tokens);
     free(job->chain);
     free(job->biases);
@@ -96,11 +101,17 @@ void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *r
 static st_finish finish_at(st_job *job, int32_t token, const st_tokenizer *tokenizer) {
     if (token == ST_TOKEN_NOT_FINITE)
         return ST_FINISH_NOT_FINITE;
+    if (job->at_dead_end)
+        return ST_FINISH_DEAD_END;
     for (uint32_t i = 0; i < job->stop_token_count; i++)
         if (job->stop_tokens[i] == token)
             return ST_FINISH_STOP;
     if (job->completion &&
         st_completion_push(job->completion, st_tokenizer_bytes(tokenizer, token), NULL))
+        return ST_FINISH_STOP;
+    if (job->guide && !st_guide_take(job->guide, token))
+        return ST_FINISH_DEAD_END;
+    if (job->guide && st_guide_is_complete(job->guide))
         return ST_FINISH_STOP;
     return job->run.length + 1 == job->final_length ? ST_FINISH_LENGTH : ST_FINISH_NONE;
 }

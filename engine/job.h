@@ -4,6 +4,7 @@
 
 #include "engine/report.h"
 #include "kernels/kernels.h"
+#include "models/grammar/guide.h"
 #include "models/tokenizer/completion.h"
 #include "models/tokenizer/tokenizer.h"
 #include "scheduler/ledger.h"
@@ -28,6 +29,9 @@ typedef struct st_job {
     int32_t *stop_tokens;
     uint32_t stop_token_count;
     st_completion *completion; /* NULL without stop strings */
+    st_buf constraint;
+    st_guide *guide;  /* opened for its first mask here */
+    bool at_dead_end; /* its last mask allowed nothing */
     uint32_t events_reported;
     double last_event_epoch_s;
     struct st_job *next_in_bucket;

@@ -46,12 +46,18 @@ void st_constraint_until(st_buf *out, st_str end) {
     st_constraint_end(out);
 }
 
+void st_constraint_without(st_buf *out, st_str marker) {
+    begin_part(out, "without");
+    write_argument(out, marker);
+    st_constraint_end(out);
+}
+
 static void write_schema(st_buf *out, const char *kind, const st_json *schema, const char *name) {
     begin_part(out, kind);
     write_argument(out, st_str_from(name));
     st_buf_puts(out, ",");
     if (schema)
-        st_constraint_write_json(out, schema);
+        st_json_write(out, schema);
     else
         st_buf_puts(out, "true");
     st_constraint_end(out);
@@ -72,32 +78,4 @@ void st_constraint_thinking(st_buf *out, bool opened) {
     st_constraint_until(out, ST_STR("</think>"));
     st_constraint_space(out);
     st_constraint_end(out);
-}
-
-/* NOLINTNEXTLINE(misc-no-recursion): the parser has bounded the depth */
-void st_constraint_write_json(st_buf *out, const st_json *value) {
-    st_json_type type = st_json_type_of(value);
-    st_str text = {0};
-    bool truth = false;
-    if (type == ST_JSON_ARRAY || type == ST_JSON_OBJECT) {
-        st_buf_puts(out, type == ST_JSON_ARRAY ? "[" : "{");
-        ST_JSON_FOREACH (member, value) {
-            if (type == ST_JSON_OBJECT) {
-                st_json_write_string(out, st_json_key(member));
-                st_buf_puts(out, ":");
-            }
-            st_constraint_write_json(out, member);
-            if (st_json_next(member))
-                st_buf_puts(out, ",");
-        }
-        st_buf_puts(out, type == ST_JSON_ARRAY ? "]" : "}");
-    } else if (st_json_string(value, &text)) {
-        st_json_write_string(out, text);
-    } else if (st_json_number_source(value, &text)) {
-        st_buf_append_str(out, text);
-    } else if (st_json_bool(value, &truth)) {
-        st_buf_puts(out, truth ? "true" : "false");
-    } else {
-        st_buf_puts(out, "null");
-    }
 }

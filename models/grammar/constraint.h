@@ -28,8 +28,10 @@ void st_constraint_text(st_buf *out, st_str text);
 void st_constraint_token(st_buf *out, int32_t token);
 /* Up to four spaces and newlines, or none. */
 void st_constraint_space(st_buf *out);
-/* Any text, through the first `end` in it. */
+/* Any text, through the first `end` in it, which has from 1 to 64 bytes. */
 void st_constraint_until(st_buf *out, st_str end);
+/* Any text or none, in which a marker of up to 64 bytes does not occur. An empty one never does. */
+void st_constraint_without(st_buf *out, st_str marker);
 
 /* A JSON value that fits the schema, which is the root of its own references. Errors call it
  * `name`. */
@@ -40,9 +42,6 @@ void st_constraint_object(st_buf *out, const st_json *schema, const char *name);
 /* Lets the model think first, up to "</think>". Unless the prompt has `opened` the thought, the
  * model may start with "<think>" or skip it. Put it first in a sequence. */
 void st_constraint_thinking(st_buf *out, bool opened);
-
-/* Appends a value as JSON with no whitespace, and its numbers as they were written. */
-void st_constraint_write_json(st_buf *out, const st_json *value);
 
 /* Compiles it, to refuse by name whatever would not be enforced. It takes bounded time, but too
  * long for an event loop. Safe on any thread. */

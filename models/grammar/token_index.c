@@ -1,0 +1,189 @@
+#include "models/grammar/token_index.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+
+enum { MAX_PLAIN_LENGTH = 128, NO_TOKEN = -1 };
+
+/* Nodes lie in the order of a walk, each before its children. Two tokens with the same bytes end in
+ * two siblings. */
+typedef struct {
+    uint32_t past; /* the next node that is not beneath it */
+    int32_t token; /* that ends here */
+    uint32_t depth : 24, byte : 8;
+} trie_node;
+
+typedef ST_VECTOR(trie_node) trie;
+
+struct st_token_index {
+    uint32_t vocabulary;
+    size_t longest; /* token, in bytes */
+    trie plain, others;
+    uint32_t *plain_masks; /* [n]: the plain tokens of up to n characters */
+    uint32_t *textless;    /* a mask */
+};
+
+typedef struct {
+    uint64_t head; /* its first bytes, in sorting order */
+    st_str bytes;
+    int32_t token;
+} entry;
+
+static void set_bit(uint32_t *mask, uint32_t token) {
+    mask[token / 32] |= 1U << token % 32;
+}
+
+/* Its characters, if each may stand as it is in a JSON string; otherwise 0. */
+static uint32_t plain_length(st_str bytes) {
+    uint32_t length = 0;
+    for (size_t at = 0; at < bytes.length; length++) {
+        st_utf8_char next = st_utf8_next((st_str){bytes.data + at, bytes.length - at});
+        if (next.status != ST_UTF8_VALID || next.code_point < ' ' || next.code_point == '"' ||
+            next.code_point == '\\')
+            return 0;
+        at += next.length;
+    }
+    return length <= MAX_PLAIN_LENGTH ? length : 0;
+}
+
+static entry make_entry(st_str bytes, uint32_t token) {
+    uint64_t head = 0;
+    for (size_t i = 0; i < sizeof head; i++)
+        head = head << 8 | (i < bytes.length ? (uint8_t)bytes.data[i] : 0);
+    return (entry){head, bytes, (int32_t)token};
+}
+
+static int compare_entries(const void *a, const void *b) {
+    const entry *left = a, *right = b;
+    if (left->head != right->head)
+        return left->head < right->head ? -1 : 1;
+    return st_str_compare(left->bytes, right->bytes);
+}
+
+static trie build_trie(entry *entries, size_t count, size_t longest) {
+    qsort(entries, count, sizeof *entries, compare_entries);
+    trie nodes = {0};
+    uint32_t *path = st_alloc(longest, sizeof *path); /* the nodes of the last token */
+    st_str last = {0};
+    for (size_t i = 0; i <= count; i++) {
+        st_str bytes = i < count ? entries[i].bytes : (st_str){0};
+        size_t shared = 0;
+        while (shared < last.length && shared + 1 < bytes.length &&
+               last.data[shared] == bytes.data[shared])
+            shared++;
+        for (size_t at = shared; at < last.length; at++)
+            nodes.items[path[at]].past = (uint32_t)nodes.count;
+        for (size_t at = shared; at < bytes.length; at++) {
+            path[at] = (uint32_t)nodes.count;
+            ST_PUSH(&nodes,
+                    (trie_node){.token = at + 1 == bytes.length ? entries[i].token : NO_TOKEN,
+                                .depth = (uint32_t)at,
+                                .byte = (uint8_t)bytes.data[at]});
+        }
+        last = bytes;
+    }
+    free(path);
+    return nodes;
+}
+
+st_token_index *st_token_index_create(const st_str *tokens, uint32_t count) {
+    size_t words = st_mask_words(count), plain_count = 0, first_other = count;
+    st_token_index *index = st_alloc(1, sizeof *index);
+    index->vocabulary = count;
+    index->plain_masks = st_alloc((MAX_PLAIN_LENGTH + 1) * words, sizeof(uint32_t));
+    index->textless = st_alloc(words, sizeof(uint32_t));
+    entry *entries = st_alloc(count, sizeof *entries);
+    for (uint32_t token = 0; token < count; token++) {
+        uint32_t length = plain_length(tokens[token]);
+        index->longest = ST_MAX(index->longest, tokens[token].length);
+        if (tokens[token].length == 0)
+            set_bit(index->textless, token);
+        else
+            entries[length > 0 ? plain_count++ : --first_other] = make_entry(tokens[token], token);
+        if (length > 0)
+            set_bit(index->plain_masks + length * words, token);
+    }
+    for (size_t i = 0; i < MAX_PLAIN_LENGTH * words; i++)
+        index->plain_masks[words + i] |= index->plain_masks[i];
+    index->plain = build_trie(entries, plain_count, index->longest);
+    index->others = build_trie(entries + first_other, count - first_other, index->longest);
+    free(entries);
+    return index;
+}
+
+void st_token_index_free(st_token_index *index) {
+    free(index->plain.items);
+    free(index->others.items);
+    free(index->plain_masks);
+    free(index->textless);
+    free(index);
+}
+
+/* The machine after some bytes of a token. */
+typedef struct {
+    st_node_range readings;
+    size_t reading_count, stack_count;
+} level;
+
+static void go_back_to(st_machine *machine, const level *to) {
+    machine->readings.count = to->reading_count;
+    machine->stacks.count = to->stack_count;
+}
+
+/* Steps from a level. Bytes that lead from the top one back to it, as most do in free text, are
+ * remembered in `loops` and need no further step. */
+static level descend(st_machine *machine, const level *top, const level *from, uint8_t byte,
+                     bool *loops) {
+    bool at_top = from->readings.first == top->readings.first;
+    if (at_top && loops[byte])
+        return *top;
+    go_back_to(machine, from);
+    st_node_range next = st_machine_step(machine, from->readings, byte);
+    const st_frame *readings = machine->readings.items;
+    if (at_top && next.count == top->readings.count &&
+        memcmp(readings + next.first, readings + top->readings.first,
+               next.count * sizeof *readings) == 0) {
+        loops[byte] = true;
+        return *top;
+    }
+    return (level){next, machine->readings.count, machine->stacks.count};
+}
+
+static void walk(const trie *nodes, st_machine *machine, st_node_range readings, level *levels,
+                 uint32_t *mask) {
+    bool loops[UINT8_MAX + 1] = {0};
+    levels[0] = (level){readings, machine->readings.count, machine->stacks.count};
+    for (size_t at = 0; readings.count > 0 && at < nodes->count;) {
+        trie_node node = nodes->items[at];
+        level *next = &levels[node.depth + 1];
+        *next = descend(machine, levels, &levels[node.depth], node.byte, loops);
+        if (next->readings.count > 0 && node.token != NO_TOKEN)
+            set_bit(mask, (uint32_t)node.token);
+        at = next->readings.count > 0 ? at + 1 : node.past;
+    }
+    go_back_to(machine, &levels[0]);
+}
+
+void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint32_t *mask) {
+    st_machine *machine = &matcher->machine;
+    size_t words = st_mask_words(index->vocabulary);
+    uint32_t room = 0;
+    for (uint32_t i = 0; i < matcher->in_strings.count; i++)
+        room = ST_MAX(room, st_machine_free_room(machine, &machine->readings.items[i]));
+    memcpy(mask, index->plain_masks + ST_MIN(room, MAX_PLAIN_LENGTH) * words, words * sizeof *mask);
+
+    level *levels = st_alloc(index->longest + 1, sizeof *levels);
+    walk(&index->others, machine, matcher->in_strings, levels, mask);
+    walk(&index->others, machine, matcher->others, levels, mask);
+    walk(&index->plain, machine, matcher->others, levels, mask);
+    free(levels);
+
+    for (size_t i = 0; i < machine->grammar->tokens.count; i++) {
+        uint32_t token = (uint32_t)machine->grammar->tokens.items[i];
+        if (token < index->vocabulary && index->textless[token / 32] >> token % 32 & 1 &&
+            st_matcher_allows(matcher, (st_str){0}, (int32_t)token))
+            set_bit(mask, token);
+    }
+}
