@@ -5,7 +5,7 @@
 
 #include "scheduler/admission.h"
 
-static const double PATIENCE_TTFTS = 6;
+static const double PATIENCE_TTFTS = 10;
 
 st_prefill_queue st_prefill_queue_create(st_ledger *ledger, double ttft_s) {
     return (st_prefill_queue){.ledger = ledger,
