@@ -53,7 +53,7 @@ class Bench:
 
 
 def gaps_s(streams: Sequence[Result], prompt: Result) -> list[float]:
-    """The streams' token gaps that overlap the prompt's wait for its first token, shortest first."""
+    """The streams' token gaps while the prompt waited for its first token, shortest first."""
     began, ended = prompt.start_s, prompt.token_times_s[0]
     if any(s.token_times_s[0] > began or s.token_times_s[-1] < ended for s in streams):
         raise BenchError("a stream was not running all the while that the prompt was read")
@@ -76,8 +76,8 @@ def prefix_figures(bench: Bench) -> Iterator[Figure]:
         raise BenchError("the prefixes did not come from the tier that was meant; raise --host-gib")
     yield Figure("TTFT, prefix in the host tier, ms", host_s * 1e3)
     yield Figure("  over the cold time", host_s / cold_s, 0.25)
-    stream = Request(bench.prompt(1), STREAM_TOKENS // 4)
-    *streams, restored = bench.send(stream, Request(bench.again(prompts[REPEATS]), 1, cold_s / 4))
+    stream = Request(bench.prompt(1), STREAM_TOKENS)
+    *streams, restored = bench.send(stream, Request(bench.again(prompts[REPEATS]), 1, host_s))
     worst_ms = gaps_s(streams, restored)[-1] * 1e3
     yield Figure("  worst token gap of a stream beside it, ms", worst_ms, TPOT_OBJECTIVE_S * 1e3)
 
