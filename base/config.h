@@ -23,7 +23,7 @@ typedef struct {
 } st_worker_config;
 
 typedef struct {
-    char *model, *served_name;
+    char *model, *revision, *served_name;
     char *chat_template;        /* a file, or NULL for the model's own */
     char *chat_template_kwargs; /* a JSON object, or NULL */
     st_device_choice device;

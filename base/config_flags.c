@@ -19,6 +19,7 @@ const char ST_USAGE[] =
     "\n"
     "  --config FILE           read settings from a JSON file; flags override it\n"
     "  --model NAME|DIR        a name on the Hugging Face hub, or a folder\n"
+    "  --revision REVISION     its branch, tag or commit on the hub (main)\n"
     "  --host HOST             the address to listen on (127.0.0.1)\n"
     "  --port N                the port to listen on (8000); 0 picks a free one\n"
     "  --device auto|cpu|cuda  auto uses the GPUs, or the CPU if there are none\n"
@@ -37,6 +38,7 @@ const char ST_USAGE[] =
 typedef enum {
     FLAG_CONFIG,
     FLAG_MODEL,
+    FLAG_REVISION,
     FLAG_HOST,
     FLAG_PORT,
     FLAG_DEVICE,
@@ -57,6 +59,7 @@ typedef enum {
 static const st_flag FLAGS[FLAG_COUNT] = {
     [FLAG_CONFIG] = {"--config", "FILE"},
     [FLAG_MODEL] = {"--model", "NAME|DIR"},
+    [FLAG_REVISION] = {"--revision", "REVISION"},
     [FLAG_HOST] = {"--host", "HOST"},
     [FLAG_PORT] = {"--port", "N"},
     [FLAG_DEVICE] = {"--device", "auto|cpu|cuda"},
@@ -76,6 +79,7 @@ static const st_flag FLAGS[FLAG_COUNT] = {
 /* The flags that are short for a --set. */
 static const char *const KEYS[FLAG_COUNT] = {
     [FLAG_MODEL] = "model",
+    [FLAG_REVISION] = "revision",
     [FLAG_HOST] = "listen.host",
     [FLAG_PORT] = "listen.port",
     [FLAG_DEVICE] = "device",

@@ -89,6 +89,7 @@ static const st_setting REBALANCER[] = {
 
 static const st_setting TOP[] = {
     {KEY("model", TEXT, model)},
+    {KEY("revision", TEXT, revision)},
     {KEY("served_name", TEXT, served_name)},
     {KEY("chat_template", PATH, chat_template)},
     {KEY("chat_template_kwargs", OBJECT, chat_template_kwargs)},

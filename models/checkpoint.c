@@ -214,7 +214,8 @@ static st_tensor bind_table(binder *b, const char *scope, const char *module) {
 
 static bool same_table(const st_tensor *a, const st_tensor *b) {
     size_t bytes = (size_t)a->rows * a->columns * st_dtype_bytes(a->dtype);
-    return a->data && b->data && a->dtype == b->dtype && memcmp(a->data, b->data, bytes) == 0;
+    return a->data && b->data && a->dtype == b->dtype &&
+           (a->data == b->data || memcmp(a->data, b->data, bytes) == 0);
 }
 
 /* As in transformers, a tied pair may be stored under either name, and is untied when it is stored

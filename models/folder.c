@@ -7,11 +7,23 @@
 
 enum { MAX_SHARDS = 4096 };
 
+const st_weights_file ST_WEIGHTS_FILES[4] = {
+    {"model.safetensors", false},
+    {"model.safetensors.index.json", true},
+    {"pytorch_model.bin", false},
+    {"pytorch_model.bin.index.json", true},
+};
+
 bool st_folder_has(const char *folder, const char *name) {
     char *path = st_format("%s/%s", folder, name);
     bool found = access(path, F_OK) == 0;
     free(path);
     return found;
+}
+
+bool st_folder_has_tokenizer(const char *folder) {
+    return st_folder_has(folder, "tokenizer.json") ||
+           (st_folder_has(folder, "vocab.json") && st_folder_has(folder, "merges.txt"));
 }
 
 st_json *st_folder_read_json(const char *folder, const char *name, st_error *error) {
@@ -55,8 +67,9 @@ static bool add_shard(st_names *files, const st_json *entry, st_error *error) {
     return true;
 }
 
-static bool list_shards(const char *folder, st_names *files, st_error *error) {
-    st_json *index = st_folder_read_json(folder, ST_WEIGHTS_INDEX_FILE, error);
+bool st_folder_shards(const char *folder, const char *index_name, st_names *files,
+                      st_error *error) {
+    st_json *index = st_folder_read_json(folder, index_name, error);
     if (!index)
         return false;
     const st_json *map = st_json_get(index, "weight_map");
@@ -64,23 +77,27 @@ static bool list_shards(const char *folder, st_names *files, st_error *error) {
     ST_JSON_FOREACH (entry, map)
         ok = ok && add_shard(files, entry, error);
     if (!ok)
-        st_error_set(error, "%s/%s: %s; download or save the model again", folder,
-                     ST_WEIGHTS_INDEX_FILE, error->message);
+        st_error_set(error, "%s/%s: %s; download or save the model again", folder, index_name,
+                     error->message);
     st_json_free(index);
     return ok;
 }
 
 bool st_folder_weight_files(const char *folder, st_names *files, st_error *error) {
-    if (st_folder_has(folder, ST_WEIGHTS_FILE)) {
-        ST_PUSH(files, st_str_copy(ST_STR(ST_WEIGHTS_FILE)));
+    for (size_t i = 0; i < ST_COUNT(ST_WEIGHTS_FILES); i++) {
+        const char *name = ST_WEIGHTS_FILES[i].name;
+        if (!st_folder_has(folder, name))
+            continue;
+        if (ST_WEIGHTS_FILES[i].index)
+            return st_folder_shards(folder, name, files, error);
+        ST_PUSH(files, st_format("%s", name));
         return true;
     }
-    if (st_folder_has(folder, ST_WEIGHTS_INDEX_FILE))
-        return list_shards(folder, files, error);
     return st_fail(error,
-                   "%s has neither %s nor %s, and no other format of weights is supported; use a "
+                   "%s has neither model.safetensors nor pytorch_model.bin, whole or in shards, "
+                   "and no other format of weights is supported; use a "
                    "copy of the model in safetensors, or --dummy-weights to run its shape alone",
-                   folder, ST_WEIGHTS_FILE, ST_WEIGHTS_INDEX_FILE);
+                   folder);
 }
 
 void st_names_free(st_names *names) {

@@ -4,10 +4,16 @@
 #include "base/json.h"
 #include "base/memory.h"
 
-#define ST_WEIGHTS_FILE "model.safetensors"
-#define ST_WEIGHTS_INDEX_FILE "model.safetensors.index.json"
+typedef struct {
+    const char *name;
+    bool index; /* it lists shards */
+} st_weights_file;
+
+/* The files that weights are found by. The first that is there counts. */
+extern const st_weights_file ST_WEIGHTS_FILES[4];
 
 bool st_folder_has(const char *folder, const char *name);
+bool st_folder_has_tokenizer(const char *folder);
 
 /* A file that must be there and hold a JSON object. */
 st_json *st_folder_read_json(const char *folder, const char *name, st_error *error);
@@ -17,7 +23,9 @@ bool st_is_plain_name(st_str name);
 
 typedef ST_VECTOR(char *) st_names;
 
-/* Appends the names of the files that hold the weights: the one file, or those that the index
- * lists, each once. It does not check that the shards exist. */
+/* Appends the names of the shards that an index lists, each once. */
+bool st_folder_shards(const char *folder, const char *index_name, st_names *files, st_error *error);
+/* Appends the names of the files that hold the weights: the one file, or its shards.
+ * It does not check that the shards exist. */
 bool st_folder_weight_files(const char *folder, st_names *files, st_error *error);
 void st_names_free(st_names *names);

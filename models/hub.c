@@ -12,14 +12,8 @@
 #include "models/hub/download.h"
 #include "models/model.h"
 
-static const struct {
-    const char *name;
-    bool required;
-} SMALL_FILES[] = {
-    {"config.json", true},          {"generation_config.json", false},
-    {"tokenizer.json", true},       {"tokenizer_config.json", false},
-    {"chat_template.jinja", false},
-};
+static const char *const OPTIONAL_FILES[] = {"generation_config.json", "tokenizer_config.json",
+                                             "special_tokens_map.json", "chat_template.jinja"};
 
 /* "name" or "owner/name", by the hub's rules, which leave no way out of a folder or a URL's path.
  */
@@ -37,6 +31,18 @@ static bool is_hub_name(const char *name) {
         part += length;
         if (*part != '/')
             return !*part;
+    }
+}
+
+/* It becomes a path below refs/. */
+static bool is_revision(const char *revision) {
+    for (const char *part = revision;; part++) {
+        size_t length = strcspn(part, "/");
+        if (!st_is_plain_name((st_str){part, length}))
+            return false;
+        part += length;
+        if (!*part)
+            return true;
     }
 }
 
@@ -60,12 +66,10 @@ static bool has_weights(const char *snapshot) {
 }
 
 /* The snapshot last fetched, if it has all that is needed. */
-static char *find_cached(const st_hub_cache *cache, bool weights) {
-    char *snapshot = st_hub_cache_snapshot(cache, NULL);
-    bool whole = snapshot && (!weights || has_weights(snapshot));
-    for (size_t i = 0; whole && i < ST_COUNT(SMALL_FILES); i++)
-        whole = !SMALL_FILES[i].required || st_folder_has(snapshot, SMALL_FILES[i].name);
-    if (whole)
+static char *find_cached(const st_hub_cache *cache, st_hub_options options) {
+    char *snapshot = st_hub_cache_snapshot(cache, options.revision);
+    if (snapshot && st_folder_has(snapshot, "config.json") && st_folder_has_tokenizer(snapshot) &&
+        (!options.weights || has_weights(snapshot)))
         return snapshot;
     free(snapshot);
     return NULL;
@@ -77,10 +81,25 @@ static bool fetch(st_remote *remote, const st_hub_cache *cache, const char *name
     if (file)
         return st_hub_download(remote, cache, file, error);
     return !required ||
-           st_fail(error,
-                   "the repository has no %s; name a model in Hugging Face's format, with "
-                   "its weights in safetensors",
-                   name);
+           st_fail(error, "the repository has no %s; name a model in Hugging Face's format", name);
+}
+
+static bool fetch_tokenizer(st_remote *remote, const st_hub_cache *cache, st_error *error) {
+    if (st_remote_find(remote, "tokenizer.json") || !st_remote_find(remote, "merges.txt"))
+        return fetch(remote, cache, "tokenizer.json", true, error);
+    return fetch(remote, cache, "added_tokens.json", false, error) &&
+           fetch(remote, cache, "vocab.json", true, error) &&
+           fetch(remote, cache, "merges.txt", true, error);
+}
+
+static bool fetch_shards(st_remote *remote, const st_hub_cache *cache, const char *snapshot,
+                         const char *index_name, st_error *error) {
+    st_names shards = {0};
+    bool ok = st_folder_shards(snapshot, index_name, &shards, error);
+    for (size_t i = 0; ok && i < shards.count; i++)
+        ok = fetch(remote, cache, shards.items[i], true, error);
+    st_names_free(&shards);
+    return ok;
 }
 
 static bool fetch_weights(st_remote *remote, const st_hub_cache *cache, const char *snapshot,
@@ -88,28 +107,30 @@ static bool fetch_weights(st_remote *remote, const st_hub_cache *cache, const ch
     st_model model; /* one that would be refused is refused before its gigabytes are fetched */
     if (!st_model_read(&model, snapshot, error))
         return false;
-    if (st_remote_find(remote, ST_WEIGHTS_FILE) || !st_remote_find(remote, ST_WEIGHTS_INDEX_FILE))
-        return fetch(remote, cache, ST_WEIGHTS_FILE, true, error);
-    st_names shards = {0};
-    bool ok = fetch(remote, cache, ST_WEIGHTS_INDEX_FILE, true, error) &&
-              st_folder_weight_files(snapshot, &shards, error);
-    for (size_t i = 0; ok && i < shards.count; i++)
-        ok = fetch(remote, cache, shards.items[i], true, error);
-    st_names_free(&shards);
-    return ok;
+    for (size_t i = 0; i < ST_COUNT(ST_WEIGHTS_FILES); i++) {
+        const char *name = ST_WEIGHTS_FILES[i].name;
+        if (st_remote_find(remote, name))
+            return fetch(remote, cache, name, true, error) &&
+                   (!ST_WEIGHTS_FILES[i].index ||
+                    fetch_shards(remote, cache, snapshot, name, error));
+    }
+    return st_fail(error, "the repository has neither model.safetensors nor pytorch_model.bin, "
+                          "whole or in shards; name a model in Hugging Face's format");
 }
 
-/* refs/main moves last, so an update that fails leaves the old snapshot in use. */
-static char *fetch_snapshot(st_remote *remote, const st_hub_cache *cache, bool weights,
+/* The optional files come first, so a snapshot that seems whole has them. The revision's ref moves
+ * last, so an update that fails leaves the old snapshot in use. */
+static char *fetch_snapshot(st_remote *remote, const st_hub_cache *cache, st_hub_options options,
                             st_error *error) {
-    if (!st_remote_list(remote, error))
+    if (!st_remote_list(remote, options.revision, error))
         return NULL;
     char *snapshot = st_hub_cache_snapshot(cache, remote->commit);
-    bool ok = true;
-    for (size_t i = 0; ok && i < ST_COUNT(SMALL_FILES); i++)
-        ok = fetch(remote, cache, SMALL_FILES[i].name, SMALL_FILES[i].required, error);
-    if (ok && (!weights || fetch_weights(remote, cache, snapshot, error)) &&
-        st_hub_cache_set_main(cache, remote->commit, error))
+    bool ok = fetch(remote, cache, "config.json", true, error);
+    for (size_t i = 0; ok && i < ST_COUNT(OPTIONAL_FILES); i++)
+        ok = fetch(remote, cache, OPTIONAL_FILES[i], false, error);
+    if (ok && fetch_tokenizer(remote, cache, error) &&
+        (!options.weights || fetch_weights(remote, cache, snapshot, error)) &&
+        st_hub_cache_set_ref(cache, options.revision, remote->commit, error))
         return snapshot;
     free(snapshot);
     return NULL;
@@ -119,20 +140,20 @@ static char *resolve_online(const char *name, const st_hub_cache *cache, st_hub_
                             st_error *error) {
     st_remote remote;
     char *snapshot = st_remote_open(&remote, name, cache->home, options.cancel, error)
-                         ? fetch_snapshot(&remote, cache, options.weights, error)
+                         ? fetch_snapshot(&remote, cache, options, error)
                          : NULL;
     st_remote_close(&remote);
-    if (snapshot || (options.cancel && atomic_load(options.cancel)))
+    if (snapshot || options.fresh || (options.cancel && atomic_load(options.cancel)))
         return snapshot;
-    snapshot = find_cached(cache, options.weights);
+    snapshot = find_cached(cache, options);
     if (snapshot)
         st_log(ST_LOG_WARNING, "%s: using the cached copy, which may be out of date: %s", name,
                error->message);
     return snapshot;
 }
 
-static char *resolve_offline(const st_hub_cache *cache, bool weights, st_error *error) {
-    char *snapshot = find_cached(cache, weights);
+static char *resolve_offline(const st_hub_cache *cache, st_hub_options options, st_error *error) {
+    char *snapshot = find_cached(cache, options);
     if (!snapshot)
         st_error_set(error,
                      "no such folder, %s holds no whole copy, and HF_HUB_OFFLINE is set; "
@@ -141,9 +162,31 @@ static char *resolve_offline(const st_hub_cache *cache, bool weights, st_error *
     return snapshot;
 }
 
+static char *resolve_remote(const char *name, st_hub_options options, st_error *error) {
+    if (!is_revision(options.revision)) {
+        st_error_set(error, "\"%s\" cannot be a revision; give a branch, a tag or a commit",
+                     options.revision);
+        return NULL;
+    }
+    st_hub_cache cache;
+    char *snapshot = NULL;
+    if (st_hub_cache_open(&cache, name, error))
+        snapshot = is_offline() ? resolve_offline(&cache, options, error)
+                                : resolve_online(name, &cache, options, error);
+    st_hub_cache_close(&cache);
+    return snapshot;
+}
+
 char *st_hub_resolve(const char *name, st_hub_options options, st_error *error) {
     struct stat status;
     bool exists = stat(name, &status) == 0;
+    if (exists && options.revision) {
+        st_error_set(
+            error,
+            "%s is on this machine, and only a hub name has revisions; leave the revision out",
+            name);
+        return NULL;
+    }
     if (exists && S_ISDIR(status.st_mode))
         return st_format("%s", name);
     if (exists || !is_hub_name(name)) {
@@ -151,13 +194,9 @@ char *st_hub_resolve(const char *name, st_hub_options options, st_error *error) 
                      name, exists ? "it is a file" : "no such folder");
         return NULL;
     }
-    st_hub_cache cache;
-    char *snapshot = NULL;
-    if (st_hub_cache_open(&cache, name, error))
-        snapshot = is_offline() ? resolve_offline(&cache, options.weights, error)
-                                : resolve_online(name, &cache, options, error);
+    options.revision = options.revision ? options.revision : "main";
+    char *snapshot = resolve_remote(name, options, error);
     if (!snapshot)
         st_error_prefix(error, "%s", name);
-    st_hub_cache_close(&cache);
     return snapshot;
 }

@@ -6,6 +6,8 @@
 #include "base/error.h"
 
 typedef struct {
+    const char *revision;      /* a branch, a tag or a commit; NULL for main */
+    bool fresh;                /* fail, rather than use a cached copy, if the hub cannot be asked */
     bool weights;              /* false fetches only the config and the tokenizer */
     const atomic_bool *cancel; /* optional: another thread sets it to end a download */
 } st_hub_options;

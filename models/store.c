@@ -36,8 +36,11 @@ static bool add_file(st_store *store, const char *path, st_error *error) {
     ST_PUSH(&store->mappings, file);
     if (st_str_is((st_str){file.data, ST_MIN(file.length, sizeof LFS_POINTER - 1)}, LFS_POINTER))
         return st_fail(error, "it is a Git LFS pointer, not the weights; run `git lfs pull`");
-    return st_safetensors_list(file, &store->tensors, error) ||
-           st_fail(error, "%s; delete it and download it again", error->message);
+    const char *suffix = strrchr(path, '.');
+    bool torch = suffix && strcmp(suffix, ".bin") == 0;
+    return (torch ? st_torch_list : st_safetensors_list)(file, &store->tensors, error) ||
+           st_fail(error, "%s; delete it and download it again%s", error->message,
+                   torch ? ", or use a copy of the model in safetensors" : "");
 }
 
 static int compare_names(const void *left, const void *right) {

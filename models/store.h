@@ -31,4 +31,6 @@ void st_store_close(st_store *store);
 st_stored_tensor *st_store_find(const st_store *store, const char *name);
 
 /* Appends the tensors of a file's bytes, which may be anything. */
-bool st_safetensors_list(st_str file, st_stored_tensors *tensors, st_error *error);
+typedef bool st_list_tensors_fn(st_str file, st_stored_tensors *tensors, st_error *error);
+
+st_list_tensors_fn st_safetensors_list, st_torch_list;

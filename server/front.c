@@ -168,7 +168,8 @@ static void note_tokenizer(front_state *front) {
 
 static bool get_model(front_state *front, st_error *error) {
     const st_config *config = front->config;
-    st_hub_options options = {.weights = !config->dummy_weights && config->worker_count > 0,
+    st_hub_options options = {.revision = config->revision,
+                              .weights = !config->dummy_weights && config->worker_count > 0,
                               .cancel = &front->stopped};
     front->served.folder = st_hub_resolve(config->model, options, error);
     return front->served.folder && st_model_read(&front->served.model, front->served.folder, error);

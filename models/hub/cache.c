@@ -54,8 +54,12 @@ void st_hub_cache_close(st_hub_cache *cache) {
     free(cache->locks);
 }
 
-static bool read_main(const st_hub_cache *cache, st_buf *commit) {
-    char *path = st_format("%s/refs/main", cache->folder);
+static bool read_ref(const st_hub_cache *cache, const char *revision, st_buf *commit) {
+    if (st_is_hash(st_str_from(revision), ST_COMMIT_DIGITS)) {
+        st_buf_puts(commit, revision);
+        return true;
+    }
+    char *path = st_format("%s/refs/%s", cache->folder, revision);
     st_error absent;
     bool found = st_buf_read_file(commit, path, ST_COMMIT_DIGITS, &absent) &&
                  st_is_hash(st_buf_str(commit), ST_COMMIT_DIGITS);
@@ -63,12 +67,12 @@ static bool read_main(const st_hub_cache *cache, st_buf *commit) {
     return found;
 }
 
-char *st_hub_cache_snapshot(const st_hub_cache *cache, const char *commit) {
-    st_buf last = {0};
-    if (!commit && read_main(cache, &last))
-        commit = last.data;
-    char *snapshot = commit ? st_format("%s/snapshots/%s", cache->folder, commit) : NULL;
-    st_buf_free(&last);
+char *st_hub_cache_snapshot(const st_hub_cache *cache, const char *revision) {
+    st_buf commit = {0};
+    char *snapshot = read_ref(cache, revision, &commit)
+                         ? st_format("%s/snapshots/%s", cache->folder, commit.data)
+                         : NULL;
+    st_buf_free(&commit);
     return snapshot;
 }
 
@@ -130,11 +134,12 @@ bool st_hub_cache_link(const st_hub_cache *cache, const char *commit, const st_r
     return ok;
 }
 
-bool st_hub_cache_set_main(const st_hub_cache *cache, const char *commit, st_error *error) {
+bool st_hub_cache_set_ref(const st_hub_cache *cache, const char *revision, const char *commit,
+                          st_error *error) {
     st_buf last = {0};
-    char *path = st_format("%s/refs/main", cache->folder);
+    char *path = st_format("%s/refs/%s", cache->folder, revision);
     /* A cache that is up to date may be read-only. */
-    bool ok = (read_main(cache, &last) && st_str_is(st_buf_str(&last), commit)) ||
+    bool ok = (read_ref(cache, revision, &last) && st_str_is(st_buf_str(&last), commit)) ||
               replace(cache, path, write_text, commit, error);
     free(path);
     st_buf_free(&last);

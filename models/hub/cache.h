@@ -2,7 +2,7 @@
  *
  *   <root>/models--<owner>--<name>/blobs/<hash>
  *                                 /snapshots/<commit>/<file>   a link to a blob
- *                                 /refs/main                   a commit
+ *                                 /refs/<branch or tag>        a commit
  *   <root>/.locks/models--<owner>--<name>/<hash>.lock          held while a blob is written */
 #pragma once
 
@@ -17,15 +17,16 @@ typedef struct {
 bool st_hub_cache_open(st_hub_cache *cache, const char *name, st_error *error);
 void st_hub_cache_close(st_hub_cache *cache);
 
-/* The folder of a commit's files; with no `commit`, of the one last fetched, or NULL if there is
- * none. Release it with free(). */
-char *st_hub_cache_snapshot(const st_hub_cache *cache, const char *commit);
+/* The folder of a commit's files, or of those last fetched for a branch or a tag, or NULL if none
+ * were. Release it with free(). */
+char *st_hub_cache_snapshot(const st_hub_cache *cache, const char *revision);
 
 /* Links a file's blob into a commit's folder. */
 bool st_hub_cache_link(const st_hub_cache *cache, const char *commit, const st_remote_file *file,
                        st_error *error);
-/* Records the commit last fetched. */
-bool st_hub_cache_set_main(const st_hub_cache *cache, const char *commit, st_error *error);
+/* Records the commit that a revision stood for when it was fetched. */
+bool st_hub_cache_set_ref(const st_hub_cache *cache, const char *revision, const char *commit,
+                          st_error *error);
 
 /* Creates the folders above `path`. */
 bool st_hub_cache_prepare(const char *path, st_error *error);

@@ -121,15 +121,22 @@ static st_json *get_json(st_remote *remote, const char *url, st_error *error) {
     return root;
 }
 
-static bool find_commit(st_remote *remote, st_error *error) {
-    char *url = st_format("%s/api/models/%s/revision/main", remote->endpoint, remote->name);
-    st_json *info = get_json(remote, url, error);
-    free(url);
+static bool find_commit(st_remote *remote, const char *revision, st_error *error) {
+    st_buf url = {0};
+    st_buf_printf(&url, "%s/api/models/%s/revision", remote->endpoint, remote->name);
+    st_http_append_segment(&url, revision);
+    st_json *info = get_json(remote, url.data, error);
+    st_buf_free(&url);
+    if (!info && strcmp(remote->reply.error_code, "RevisionNotFound") == 0)
+        return st_fail(error,
+                       "it has no branch, tag or commit \"%s\"; those that it has are at %s/%s",
+                       revision, remote->endpoint, remote->name);
     if (!info)
         return false;
     st_str commit = ST_STR("");
     st_json_string(st_json_get(info, "sha"), &commit);
-    bool ok = st_is_hash(commit, ST_COMMIT_DIGITS) ||
+    bool pinned = st_is_hash(st_str_from(revision), ST_COMMIT_DIGITS);
+    bool ok = (st_is_hash(commit, ST_COMMIT_DIGITS) && (!pinned || st_str_is(commit, revision))) ||
               st_fail(error, "%s names no valid commit; check HF_ENDPOINT", remote->endpoint);
     if (ok)
         memcpy(remote->commit, commit.data, ST_COMMIT_DIGITS);
@@ -153,8 +160,8 @@ static void add_file(st_remote *remote, const st_json *entry) {
     ST_PUSH(&remote->files, file);
 }
 
-bool st_remote_list(st_remote *remote, st_error *error) {
-    if (!find_commit(remote, error))
+bool st_remote_list(st_remote *remote, const char *revision, st_error *error) {
+    if (!find_commit(remote, revision, error))
         return false;
     char *url = st_format("%s/api/models/%s/tree/%s?recursive=true&expand=false", remote->endpoint,
                           remote->name, remote->commit);

@@ -1,4 +1,4 @@
-/* One model's repository on the hub: its newest commit, and the files in it. */
+/* One model's repository on the hub: a revision's commit, and the files in it. */
 #pragma once
 
 #include "base/memory.h"
@@ -30,7 +30,7 @@ bool st_remote_open(st_remote *remote, const char *name, const char *home,
 void st_remote_close(st_remote *remote);
 
 /* Fills in `commit` and `files`. */
-bool st_remote_list(st_remote *remote, st_error *error);
+bool st_remote_list(st_remote *remote, const char *revision, st_error *error);
 const st_remote_file *st_remote_find(const st_remote *remote, const char *name);
 
 /* Runs `request` for a file; its address and patience are filled in here. */

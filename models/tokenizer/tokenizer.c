@@ -9,6 +9,7 @@
 #include "base/utf8.h"
 #include "models/folder.h"
 #include "models/tokenizer/added.h"
+#include "models/tokenizer/assemble.h"
 #include "models/tokenizer/bpe.h"
 #include "models/tokenizer/decoder.h"
 #include "models/tokenizer/pipeline.h"
@@ -240,21 +241,37 @@ static void read_file(st_tokenizer *tokenizer, st_fields *file) {
     st_components_read(&KIND, file, tokenizer);
 }
 
-st_tokenizer *st_tokenizer_load(const char *folder, st_error *error) {
-    static const char NAME[] = "tokenizer.json";
-    st_json *root = st_folder_read_json(folder, NAME, error);
-    if (!root)
-        return NULL;
+st_tokenizer *st_tokenizer_read(const st_json *root, st_error *error) {
     st_tokenizer *tokenizer = st_alloc(1, sizeof *tokenizer);
     st_fields file = {root, error, false};
     read_file(tokenizer, &file);
-    st_json_free(root);
-    malloc_trim(0); /* the tree was several times the size of all that is kept */
     if (!file.failed)
         return tokenizer;
-    st_error_prefix(error, "%s/%s", folder, NAME);
     st_tokenizer_free(tokenizer);
     return NULL;
+}
+
+st_tokenizer *st_tokenizer_load(const char *folder, st_error *error) {
+    static const char NAME[] = "tokenizer.json";
+    if (!st_folder_has_tokenizer(folder)) {
+        st_error_set(
+            error,
+            "%s has neither %s nor vocab.json with merges.txt, and no other tokenizer is "
+            "supported; load it in transformers and call save_pretrained, which writes one",
+            folder, NAME);
+        return NULL;
+    }
+    bool whole = st_folder_has(folder, NAME);
+    st_json *root =
+        whole ? st_folder_read_json(folder, NAME, error) : st_tokenizer_assemble(folder, error);
+    if (!root)
+        return NULL;
+    st_tokenizer *tokenizer = st_tokenizer_read(root, error);
+    if (!tokenizer)
+        st_error_prefix(error, "%s/%s", folder, whole ? NAME : "vocab.json and merges.txt");
+    st_json_free(root);
+    malloc_trim(0); /* the tree was several times the size of all that is kept */
+    return tokenizer;
 }
 
 void st_tokenizer_free(st_tokenizer *tokenizer) {

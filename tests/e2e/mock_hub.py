@@ -59,6 +59,7 @@ class MockHub:
     def __init__(self, folder):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.commit = "1" * 40
+        self.branch = "main"  # the one name that the commit has
         self.served = {}  # bytes to send in the place of those listed
         self.listed = {}  # changes to a file's entry in the listing
         self.cuts = []  # for each coming download of a large file, where to hang up
@@ -94,6 +95,12 @@ class MockHub:
         page = json.dumps([self._entry(name) for name in names[start:end]]).encode()
         handler.reply(200, page, more if end < len(names) else {})
 
+    def _describe(self, handler, revision):
+        if revision in (self.branch, self.commit):
+            handler.reply(200, json.dumps({"id": NAME, "sha": self.commit}).encode())
+        else:
+            handler.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+
     def _resolve(self, handler, name):
         if self.token and handler.headers["Authorization"] != f"Bearer {self.token}":
             handler.reply(401, headers={"X-Error-Code": "GatedRepo"})
@@ -115,8 +122,8 @@ class MockHub:
         url = urlsplit(handler.path)
         if self.status:
             handler.reply(self.status)
-        elif url.path == f"/api/models/{NAME}/revision/main":
-            handler.reply(200, json.dumps({"id": NAME, "sha": self.commit}).encode())
+        elif url.path.startswith(f"/api/models/{NAME}/revision/"):
+            self._describe(handler, unquote(url.path.rsplit("/", 1)[1]))
         elif url.path == f"/api/models/{NAME}/tree/{self.commit}":
             self._list(handler, url)
         elif url.path.startswith(f"/{NAME}/resolve/{self.commit}/"):

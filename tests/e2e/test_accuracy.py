@@ -71,14 +71,35 @@ def assert_accurate(model, expected, theirs, tier, layout, **config):
         assert status["migration"]["blocks"] >= len(expected)
 
 
-@each_setup
-@pytest.mark.parametrize("name", cases.TINY_MODELS)
-def test_tiny_models_agree_with_transformers(tmp_path, name, tier, layout):
+def assert_tiny_accurate(folder, name, tier, layout):
     errors, *expected = cases.read_expected(name)
     for case, prompt in zip(expected, cases.tiny_prompts(), strict=True):
         case["prompt_ids"] = prompt
-    dtype = "fp16" if cases.TINY_MODELS[name].get("dtype", "float16") == "float16" else "bf16"
-    assert_accurate(cases.make_case(tmp_path, name), expected, errors[dtype], tier, layout)
+    model = cases.make_case(folder, name)
+    saved_as = json.loads((model / "config.json").read_text())["torch_dtype"]
+    assert_accurate(
+        model, expected, errors["fp16" if saved_as == "float16" else "bf16"], tier, layout
+    )
+
+
+@each_setup
+@pytest.mark.parametrize("name", cases.TINY_MODELS)
+def test_tiny_models_agree_with_transformers(tmp_path, name, tier, layout):
+    assert_tiny_accurate(tmp_path, name, tier, layout)
+
+
+@pytest.mark.parametrize("tier", DEVICE_TIERS[DEVICE])
+@pytest.mark.parametrize("name", cases.FAMILY_MODELS)
+def test_each_family_agrees_with_transformers(tmp_path, name, tier):
+    assert_tiny_accurate(tmp_path, name, tier, "both")
+
+
+@pytest.mark.skipif(not os.environ.get("ST_TEST_GPT2"), reason="ST_TEST_GPT2 is not set")
+@pytest.mark.parametrize("tier", DEVICE_TIERS[DEVICE])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_real_gpt2_agrees_with_transformers(tier, dtype):
+    errors, *expected = cases.read_expected("real-gpt2")
+    assert_accurate(os.environ["ST_TEST_GPT2"], expected, errors[dtype], tier, "both", dtype=dtype)
 
 
 @each_setup

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, in_parallel, run_stserve, wait_until, workers
+from harness import Server, in_parallel, run_stctl, run_stserve, wait_until, workers
 from mock_hub import NAME, MockHub
 from probe import Refused, probe
-from tiny_model import make_tiny_model
+from tiny_model import make_tiny_model, split_tokenizer
 
 WEIGHTS = "model.safetensors"
 SMALL_FILES = {"config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -56,9 +56,16 @@ def leave_partial(hub, repository, content):
     (repository / "blobs" / f"{hub.blob(WEIGHTS)}.incomplete").write_bytes(content)
 
 
-def official_client(**env):
+def pull(*arguments):
+    result = run_stctl("pull", NAME, *arguments)
+    if result.returncode:
+        raise Refused(result.stderr)
+    return Path(result.stdout.rstrip("\n"))
+
+
+def official_client(arguments="", **env):
     pytest.importorskip("huggingface_hub")
-    script = f"import huggingface_hub as hub; print(hub.snapshot_download({NAME!r}))"
+    script = f"import huggingface_hub as hub; print(hub.snapshot_download({NAME!r}, {arguments}))"
     env = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", **env}
     return Path(subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip())
 
@@ -86,6 +93,9 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub, tmp_path):
         "README.md": b"",
         "original/x.safetensors": b"1",
         "consolidated.safetensors": b"2",
+        "pytorch_model.bin": b"3",
+        "vocab.json": b"4",
+        "merges.txt": b"5",
     }
     assert set(contents(resolve(weights=False))) == SMALL_FILES
     assert contents(resolve()) == contents(resolve()) == needed
@@ -246,11 +256,62 @@ def test_an_unknown_name_ends_the_server_with_advice(hub):
 
 
 def test_weights_that_could_not_be_used_are_not_fetched(hub):
-    hub.files["pytorch_model.bin"] = hub.files.pop(WEIGHTS)
-    with pytest.raises(Refused, match=f"has no {WEIGHTS}"):
+    hub.files["model.gguf"] = hub.files.pop(WEIGHTS)
+    with pytest.raises(Refused, match=f"has neither {WEIGHTS} nor pytorch_model.bin"):
         resolve()
     hub.commit, hub.files[WEIGHTS] = "2" * 40, b"weights"
     hub.files["config.json"] = b'{"model_type": "mixtral"}'
     with pytest.raises(Refused, match='"mixtral" is not supported'):
         resolve()
     assert {name for name, _ in hub.downloads} == SMALL_FILES
+
+
+def test_a_repository_laid_out_as_opts_is_fetched_and_found_again(hub, tmp_path):
+    folder = make_tiny_model(tmp_path / "old", shards=2, layout="legacy")
+    hub.files = contents(split_tokenizer(folder, {"tokenizer_class": "GPT2Tokenizer"}))
+    needed = dict(hub.files)
+    hub.files["tf_model.h5"] = b"1"
+    assert contents(resolve()) == contents(resolve(HF_HUB_OFFLINE="1")) == needed
+
+
+def test_pull_downloads_and_never_passes_off_the_cache_as_fresh(hub):
+    assert set(contents(pull("--no-weights"))) == SMALL_FILES
+    folder = pull()
+    assert contents(folder) == hub.files
+    assert json.loads(run_stctl("pull", NAME, "--json").stdout) == {"folder": str(folder)}
+    hub.status = 503
+    with pytest.raises(Refused, match="status 503"):
+        pull()
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", "2" * 40])
+def test_a_revision_is_kept_apart_from_main_as_the_official_client_keeps_it(
+    hub, monkeypatch, revision
+):
+    main = pull()
+    hub.commit, hub.branch, hub.files["tokenizer_config.json"] = "2" * 40, "refs/pr/1", b"{}"
+    other = pull("--revision", revision)
+    assert other.name == hub.commit and contents(other) == hub.files
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (pull(), pull("--revision", revision)) == (main, other)
+    assert official_client(f"revision={revision!r}, local_files_only=True") == other
+
+
+def test_the_server_takes_a_revision(hub):
+    hub.branch = "v1.0"
+    with Server(NAME, {"workers": workers("both")}, args=["--revision", "v1.0"]) as server:
+        assert len(server.generate("one", max_tokens=3, ignore_eos=True)["token_ids"]) == 3
+
+
+def test_a_revision_that_cannot_be_had_is_explained(hub, tiny_model):
+    with pytest.raises(Refused, match='no branch, tag or commit "v2"'):
+        pull("--revision", "v2")
+    hub.branch = "3" * 40
+    with pytest.raises(Refused, match="names no valid commit"):
+        pull("--revision", hub.branch)
+    hub.requests.clear()
+    for revision in ["../../escaped", "/escaped", "a//b", "a\nb"]:
+        with pytest.raises(Refused, match="cannot be a revision"):
+            pull("--revision", revision)
+    assert not hub.requests
+    assert "only a hub name has" in run_stctl("pull", str(tiny_model), "--revision", "a").stderr

@@ -1,4 +1,4 @@
-"""Writes a small, seeded, random Llama in Hugging Face's format, with numpy alone.
+"""Writes a small, seeded, random model of any family in Hugging Face's format, with numpy alone.
 
 Token ids 0 to 255 are the bytes themselves, then come the merges, then the special tokens. The
 output layer is wider than the tokenizer.
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+import torch_files
+
 # Each word is merged from left to right.
 WORDS = [" the", " and", " of", " to", " is", " cat", "ing", "er", "on", "one", " two", " three"]
 SPECIAL_TOKENS = ["<|begin|>", "<|end|>", "<|turn|>"]
@@ -18,6 +20,7 @@ SPLIT_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+STORAGES = {"float16": "HalfStorage", "bfloat16": "BFloat16Storage", "float32": "FloatStorage"}
 
 
 def _vocabulary():
@@ -56,6 +59,30 @@ CONFIG = {
     "bos_token_id": BOS_TOKEN,
     "eos_token_id": EOS_TOKEN,
 }
+_ENDS = {key: CONFIG[key] for key in ["vocab_size", "bos_token_id", "eos_token_id"]}
+CONFIGS = {
+    "llama": CONFIG,
+    "mistral": CONFIG | {"architectures": ["MistralForCausalLM"]},
+    "qwen2": CONFIG | {"architectures": ["Qwen2ForCausalLM"]},
+    "qwen3": CONFIG | {"architectures": ["Qwen3ForCausalLM"]},
+    "opt": {
+        "architectures": ["OPTForCausalLM"],
+        "hidden_size": 256,
+        "ffn_dim": 384,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 2176,
+        **_ENDS,
+    },
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"],
+        "n_embd": 128,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 2176,
+        **_ENDS,
+    },
+}
 
 
 def tokenizer_json():
@@ -87,40 +114,100 @@ def tokenizer_json():
     }
 
 
-def random_weights(config, seed):
-    """Every tensor by name. Attention and the output are sharp enough for a mistake to show."""
-    generator = np.random.RandomState(seed)  # its stream is the same in every numpy
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim", hidden // heads)
-    query, kv = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
-    tensors = {}
+class _Weights(dict):
+    """Tensors by name. Attention and the output are sharp enough for a mistake to show."""
 
-    def linear(name, outputs, inputs, bias=False, gain=1.0):
-        tensors[f"{name}.weight"] = generator.normal(0, gain / inputs**0.5, (outputs, inputs))
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = np.random.RandomState(seed)  # its stream is the same in every numpy
+
+    def linear(self, name, outputs, inputs, bias=False, gain=1.0):
+        self[f"{name}.weight"] = self.generator.normal(0, gain / inputs**0.5, (outputs, inputs))
         if bias:
-            tensors[f"{name}.bias"] = generator.normal(0, 0.3, outputs)
+            self[f"{name}.bias"] = self.generator.normal(0, 0.3, outputs)
 
-    def norm(name):
-        tensors[f"{name}.weight"] = generator.uniform(0.5, 1.5, hidden)
+    def norm(self, name, width, bias=False):
+        self[f"{name}.weight"] = self.generator.uniform(0.5, 1.5, width)
+        if bias:
+            self[f"{name}.bias"] = self.generator.normal(0, 0.2, width)
 
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    linear("model.embed_tokens", config["vocab_size"], hidden, gain=3.0)
+
+def _add_llama(weights, config):
+    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim", 128 if family == "qwen3" else hidden // heads)
+    query, kv = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
+    output_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = output_bias or family == "qwen2"
+    weights.linear("model.embed_tokens", config["vocab_size"], hidden, gain=3.0)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
-        norm(f"{layer}.input_layernorm")
-        linear(f"{layer}.self_attn.q_proj", query, hidden, attention_bias, gain=2.0)
-        linear(f"{layer}.self_attn.k_proj", kv, hidden, attention_bias)
-        linear(f"{layer}.self_attn.v_proj", kv, hidden, attention_bias)
-        linear(f"{layer}.self_attn.o_proj", hidden, query, attention_bias)
-        norm(f"{layer}.post_attention_layernorm")
-        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
-    norm("model.norm")
+        weights.norm(f"{layer}.input_layernorm", hidden)
+        weights.linear(f"{layer}.self_attn.q_proj", query, hidden, qkv_bias, gain=2.0)
+        weights.linear(f"{layer}.self_attn.k_proj", kv, hidden, qkv_bias)
+        weights.linear(f"{layer}.self_attn.v_proj", kv, hidden, qkv_bias)
+        weights.linear(f"{layer}.self_attn.o_proj", hidden, query, output_bias)
+        if family == "qwen3":
+            weights.norm(f"{layer}.self_attn.q_norm", head_dim)
+            weights.norm(f"{layer}.self_attn.k_norm", head_dim)
+            weights[f"{layer}.self_attn.q_norm.weight"] *= 2
+        weights.norm(f"{layer}.post_attention_layernorm", hidden)
+        weights.linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
+        weights.linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
+        weights.linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
+    weights.norm("model.norm", hidden)
     if not config.get("tie_word_embeddings"):
-        linear("lm_head", config["vocab_size"], hidden, gain=3.0)
-    return tensors
+        weights.linear("lm_head", config["vocab_size"], hidden, gain=3.0)
+
+
+def _add_opt(weights, config):
+    hidden, inner, bias = config["hidden_size"], config["ffn_dim"], config.get("enable_bias", True)
+    width, decoder = config.get("word_embed_proj_dim", hidden), "model.decoder"
+    norms = [f"{decoder}.final_layer_norm"] if config.get("do_layer_norm_before", True) else []
+    weights.linear(f"{decoder}.embed_tokens", config["vocab_size"], width, gain=3.0)
+    positions = config["max_position_embeddings"] + 2
+    weights.linear(f"{decoder}.embed_positions", positions, hidden, gain=6.0)
+    if width != hidden:
+        weights.linear(f"{decoder}.project_in", hidden, width, gain=2.0)
+        weights.linear(f"{decoder}.project_out", width, hidden)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"{decoder}.layers.{index}"
+        norms += [f"{layer}.self_attn_layer_norm", f"{layer}.final_layer_norm"]
+        for name, gain in {"q_proj": 2.0, "k_proj": 1.0, "v_proj": 1.0, "out_proj": 1.0}.items():
+            weights.linear(f"{layer}.self_attn.{name}", hidden, hidden, bias, gain)
+        weights.linear(f"{layer}.fc1", inner, hidden, bias)
+        weights.linear(f"{layer}.fc2", hidden, inner, bias)
+    for name in norms if config.get("layer_norm_elementwise_affine", True) else []:
+        weights.norm(name, hidden, bias=True)
+    if not config.get("tie_word_embeddings", True):
+        weights.linear("lm_head", config["vocab_size"], width, gain=3.0)
+
+
+def _add_gpt2(weights, config):
+    hidden = config["n_embd"]
+    inner = config.get("n_inner", 4 * hidden)
+    linears = {
+        "attn.c_attn": (3 * hidden, hidden),
+        "attn.c_proj": (hidden, hidden),
+        "mlp.c_fc": (inner, hidden),
+        "mlp.c_proj": (hidden, inner),
+    }
+    weights.linear("transformer.wte", config["vocab_size"], hidden, gain=3.0)
+    weights.linear("transformer.wpe", config["n_positions"], hidden, gain=6.0)
+    for index in range(config["n_layer"]):
+        layer = f"transformer.h.{index}"
+        weights.norm(f"{layer}.ln_1", hidden, bias=True)
+        weights.norm(f"{layer}.ln_2", hidden, bias=True)
+        for name, shape in linears.items():
+            weights.linear(f"{layer}.{name}", *shape, bias=True, gain=1.4)
+            weights[f"{layer}.{name}.weight"] = weights[f"{layer}.{name}.weight"].T
+    weights.norm("transformer.ln_f", hidden, bias=True)
+
+
+def random_weights(config, seed):
+    weights = _Weights(seed)
+    {"opt": _add_opt, "gpt2": _add_gpt2}.get(config["model_type"], _add_llama)(weights, config)
+    return weights
 
 
 def _encode(values, dtype):
@@ -145,25 +232,56 @@ def write_safetensors(path, tensors, dtype):
     Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
-def _write_shards(folder, tensors, dtype, shards):
-    files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
+def write_torch(path, tensors, dtype, layout):
+    """The tensors are views of one storage, and every other matrix lies in it column by column."""
+    storage, views = torch_files.Storage(STORAGES[dtype], b""), {}
+    for index, (name, values) in enumerate(tensors.items()):
+        flipped = values.ndim == 2 and index % 2
+        strides = (1, values.shape[0]) if flipped else (*values.shape[1:], 1)
+        views[name] = torch_files.tensor(storage, storage.elements(), values.shape, strides)
+        storage.data += _encode(values.T if flipped else values, dtype)
+    Path(path).write_bytes({"zip": torch_files.zipped, "legacy": torch_files.legacy}[layout](views))
+
+
+def _write_weights(folder, tensors, dtype, shards, layout):
+    stem, suffix = ("model", layout) if layout == "safetensors" else ("pytorch_model", "bin")
+    files = [f"{stem}-{index + 1:05}-of-{shards:05}.{suffix}" for index in range(shards)]
+    files = files if shards > 1 else [f"{stem}.{suffix}"]
     places = {name: files[index % shards] for index, name in enumerate(tensors)}
     for file in files:
         held = {name: values for name, values in tensors.items() if places[name] == file}
-        write_safetensors(folder / file, held, dtype)
-    index = {"metadata": {}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        if layout == "safetensors":
+            write_safetensors(folder / file, held, dtype)
+        else:
+            write_torch(folder / file, held, dtype, layout)
+    if shards > 1:
+        index = {"metadata": {}, "weight_map": places}
+        (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps(index))
 
 
-def make_tiny_model(folder, *, dtype="float16", shards=1, seed=0, edit=None, **overrides):
+def split_tokenizer(folder, settings):
+    """Replaces tokenizer.json with vocab.json and merges.txt, and tokenizer_config.json too."""
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def make_tiny_model(
+    folder, *, dtype="float16", shards=1, layout="safetensors", seed=0, edit=None, **overrides
+):
     """Fills `folder` and returns it as a Path.
 
-    `dtype` is "float16", "bfloat16" or "float32". `edit` may change the dict of tensors before it
-    is written. Other keywords replace keys of config.json, and None removes one.
+    `dtype` is "float16", "bfloat16" or "float32". `layout` may also be PyTorch's "zip" or "legacy".
+    `edit` may change the dict of tensors before it is written. Other keywords replace keys of
+    config.json, and None removes one. `model_type` chooses the family.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {**CONFIG, "torch_dtype": dtype, **overrides}
+    config = {**CONFIGS.get(overrides.get("model_type"), CONFIG), "torch_dtype": dtype, **overrides}
     config = {key: value for key, value in config.items() if value is not None}
     files = {
         "config.json": config,
@@ -179,8 +297,5 @@ def make_tiny_model(folder, *, dtype="float16", shards=1, seed=0, edit=None, **o
     tensors = random_weights(config, seed)
     if edit:
         edit(tensors)
-    if shards == 1:
-        write_safetensors(folder / "model.safetensors", tensors, dtype)
-    else:
-        _write_shards(folder, tensors, dtype, shards)
+    _write_weights(folder, tensors, dtype, shards, layout)
     return folder

@@ -14,7 +14,7 @@ TRAINED = "original_max_position_embeddings"
 
 def _drop_prefix(tensors):
     for name in list(tensors):
-        tensors[name.removeprefix("model.")] = tensors.pop(name)
+        tensors[name.removeprefix("model.").removeprefix("transformer.")] = tensors.pop(name)
 
 
 # Arguments of make_tiny_model. Each differs from the first in several ways that cannot cancel.
@@ -46,6 +46,49 @@ TINY_MODELS = {
         "rope_scaling": {"type": "linear", "factor": 4.0},
     },
 }
+# The same for the other families. Between them they have every size of head that CUDA runs.
+FAMILY_MODELS = {
+    "mistral": {"model_type": "mistral", "sliding_window": 50},
+    "qwen2": {
+        "model_type": "qwen2",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "use_sliding_window": True,
+        "sliding_window": 130,
+        "max_window_layers": 1,
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": None,
+        "sliding_window": 20,
+        "max_window_layers": 0,
+        "rope_theta": 1e6,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, TRAINED: 1024},
+    },
+    "opt": {"model_type": "opt", "layout": "zip", "shards": 2},
+    "opt-350m": {
+        "model_type": "opt",
+        "layout": "legacy",
+        "edit": _drop_prefix,
+        "do_layer_norm_before": False,
+        "hidden_size": 160,
+        "num_attention_heads": 2,
+        "word_embed_proj_dim": 96,
+    },
+    "opt-no-biases": {
+        "model_type": "opt",
+        "hidden_size": 192,
+        "num_attention_heads": 2,
+        "activation_function": "gelu",
+        "enable_bias": False,
+        "layer_norm_elementwise_affine": False,
+        "tie_word_embeddings": False,
+    },
+    "gpt2": {"model_type": "gpt2", "dtype": "float32"},
+    "gpt2-bare": {"model_type": "gpt2", "layout": "zip", "edit": _drop_prefix, "n_inner": 200},
+}
 TINY_PROMPT_LENGTHS = [1, 17, 63, 200, 2100]
 
 DEFAULT_MODEL_PROMPTS = [
@@ -54,6 +97,13 @@ DEFAULT_MODEL_PROMPTS = [
     "def fibonacci(n):\n    ",
     "In 1969, the café's 🚀 poster said: " + "the moon is far away, and the sea is near. " * 12,
 ]
+
+GPT2_PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "In 1969, the café's 🚀 poster said: " + "the moon is far away, and the sea is near. " * 12,
+]
+REAL_PROMPTS = {"default-model": DEFAULT_MODEL_PROMPTS, "real-gpt2": GPT2_PROMPTS}
 
 # Changes to the tiny model's config.json, in which None removes a key.
 ROPE_CONFIGS = {
@@ -95,7 +145,7 @@ ROPE_CONFIGS = {
 
 
 def make_case(folder, name):
-    return make_tiny_model(folder, **TINY_MODELS[name])
+    return make_tiny_model(folder, **(TINY_MODELS | FAMILY_MODELS)[name])
 
 
 def tiny_prompts():

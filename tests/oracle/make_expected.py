@@ -1,6 +1,8 @@
 """Writes expected/ with transformers, so that the tests themselves need no PyTorch.
 
-usage: make_expected.py [DEFAULT_MODEL_FOLDER]
+usage: make_expected.py [NAME | default-model=FOLDER | real-gpt2=FOLDER]...
+
+With no argument it writes the files of all the small models.
 
 A model's file starts with transformers' own mean and worst log-probability error in each 16-bit
 type. Each line after that is one prompt's greedy tokens in fp32, with their log-probabilities and
@@ -68,24 +70,29 @@ def expect_rope(folder, name, changes):
     }
 
 
-def expect_default(folder):
+def expect_real(folder, texts):
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    prompts = [tokenizer.encode(text).ids for text in cases.DEFAULT_MODEL_PROMPTS]
+    prompts = [tokenizer.encode(text).ids for text in texts]
     errors, lines = expect(folder, prompts)
-    for line, text, ids in zip(lines, cases.DEFAULT_MODEL_PROMPTS, prompts, strict=True):
+    for line, text, ids in zip(lines, texts, prompts, strict=True):
         line |= {"prompt": text, "prompt_ids": ids}
     return [errors, *lines]
 
 
+def expect_named(name, real_folder, scratch):
+    if name == "rope":
+        return [expect_rope(scratch, *item) for item in cases.ROPE_CONFIGS.items()]
+    if real_folder:
+        return expect_real(real_folder, cases.REAL_PROMPTS[name])
+    errors, lines = expect(cases.make_case(scratch, name), cases.tiny_prompts())
+    return [errors, *lines]
+
+
 def main():
-    cases.EXPECTED.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        write("rope", [expect_rope(scratch, *item) for item in cases.ROPE_CONFIGS.items()])
-        for name in cases.TINY_MODELS:
-            errors, lines = expect(cases.make_case(f"{scratch}/{name}", name), cases.tiny_prompts())
-            write(name, [errors, *lines])
-    if sys.argv[1:]:
-        write("default-model", expect_default(sys.argv[1]))
+    for argument in sys.argv[1:] or ["rope", *cases.TINY_MODELS, *cases.FAMILY_MODELS]:
+        name, _, real_folder = argument.partition("=")
+        with tempfile.TemporaryDirectory() as scratch:
+            write(name, expect_named(name, real_folder, scratch))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ torch.set_grad_enabled(False)
 
 def load(folder, dtype, device="cpu"):
     """Each type is loaded afresh: converting a loaded model would round RoPE's frequencies too."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=DTYPES[dtype], output_loading_info=True
+    )
+    assert not report["missing_keys"], report
     return model.to(device).eval()
 
 

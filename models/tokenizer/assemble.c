@@ -1,0 +1,286 @@
+#include "models/tokenizer/assemble.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "models/folder.h"
+#include "models/tokenizer/vocabulary.h"
+
+enum { MAX_MERGES_BYTES = 64 << 20, MAX_ADDED_TOKENS = 1 << 14 };
+
+typedef enum { BOS, EOS, UNK, SEP, PAD, CLS, MASK, ROLES } role;
+
+static const char *const ROLE_KEYS[ROLES] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                             "pad_token", "cls_token", "mask_token"};
+
+#define END_OF_TEXT "<|endoftext|>"
+
+/* What a class of transformers adds to the two files. */
+typedef struct {
+    const char *name;
+    const char *normalizer, *pattern; /* JSON; with no pattern, words are split as GPT-2's are */
+    const char *defaults[ROLES];
+    bool plain_specials; /* it drops its special tokens' flags */
+} tokenizer_class;
+
+static const tokenizer_class CLASSES[] = {
+    {"GPT2Tokenizer",
+     "null",
+     NULL,
+     {[BOS] = END_OF_TEXT, [EOS] = END_OF_TEXT, [UNK] = END_OF_TEXT},
+     false},
+    {"Qwen2Tokenizer",
+     "{\"type\":\"NFC\"}",
+     "\"(?i:'(?:[stmd]|re|ve|ll))|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?\\\\p{L}+|\\\\p{N}|"
+     " ?[^\\\\s\\\\p{L}\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+\"",
+     {[EOS] = END_OF_TEXT, [UNK] = END_OF_TEXT, [PAD] = END_OF_TEXT},
+     true},
+};
+
+typedef struct {
+    st_str content;
+    const st_json *flags; /* an object, or anything else for none */
+    int64_t id;
+    bool special;
+} added_token;
+
+enum { VOCABULARY, CONFIG, SETTINGS, SPECIALS, ADDED, FILES };
+
+static const char *const FILE_NAMES[FILES] = {"vocab.json", "config.json", "tokenizer_config.json",
+                                              "special_tokens_map.json", "added_tokens.json"};
+
+typedef struct {
+    st_json *files[FILES]; /* NULL for one that is absent */
+    st_fields settings;
+    const tokenizer_class *class;
+    st_vocabulary vocabulary;
+    ST_VECTOR(added_token) added;
+    int64_t next_id;
+    st_buf out;
+} assembly;
+
+static void choose_class(assembly *a) {
+    st_str type = ST_STR(""), name = ST_STR("");
+    st_json_string(st_json_get(a->files[CONFIG], "model_type"), &type);
+    if (st_str_is(type, "gpt2") || st_str_is(type, "opt"))
+        name = st_str_from(CLASSES[0].name);
+    if (st_str_is(type, "qwen2") || st_str_is(type, "qwen3"))
+        name = st_str_from(CLASSES[1].name);
+    st_json_string(st_json_get(a->files[CONFIG], "tokenizer_class"), &name);
+    st_json_string(st_json_get(a->files[SETTINGS], "tokenizer_class"), &name);
+    if (name.length > 4 && strcmp(name.data + name.length - 4, "Fast") == 0)
+        name.length -= 4;
+    a->class = &CLASSES[ST_FIELDS_CHOOSE(
+        &a->settings, "without a tokenizer.json, the tokenizer_class", name, CLASSES)];
+}
+
+static int compare_ids(const void *left, const void *right) {
+    const added_token *a = left, *b = right;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+/* Those whose ids are stated: in the settings, or else in the file that they used to have. */
+static void read_numbered(assembly *a) {
+    const st_json *by_id = st_fields_get(&a->settings, "added_tokens_decoder", ST_JSON_OBJECT);
+    ST_JSON_FOREACH (entry, by_id ? by_id : a->files[ADDED]) {
+        added_token token = {st_json_key(entry), entry, -1, false};
+        if (by_id) {
+            token.id = strtoll(st_json_key(entry).data, NULL, 10);
+            if (!st_json_string(st_json_get(entry, "content"), &token.content))
+                st_fields_fail(&a->settings, "added_tokens_decoder: an entry has no content");
+            st_json_bool(st_json_get(entry, "special"), &token.special);
+        } else {
+            st_json_integer(entry, &token.id);
+        }
+        ST_PUSH(&a->added, token);
+        if (token.id >= a->next_id && token.id < INT32_MAX)
+            a->next_id = token.id + 1;
+    }
+    if (a->added.count > 0)
+        qsort(a->added.items, a->added.count, sizeof *a->added.items, compare_ids);
+}
+
+/* `stated` is a string, or an object with its content and flags. Returns NULL if there is none. */
+static const added_token *add_special(assembly *a, const st_json *stated, const char *fallback,
+                                      bool named) {
+    added_token token = {st_str_from(fallback ? fallback : ""), stated, 0, true};
+    st_json_string(stated, &token.content);
+    st_json_string(st_json_get(stated, "content"), &token.content);
+    if (a->added.count >= MAX_ADDED_TOKENS)
+        st_fields_fail(&a->settings, "more than %d added tokens need a tokenizer.json",
+                       MAX_ADDED_TOKENS);
+    if (token.content.length == 0 || a->settings.failed)
+        return NULL;
+    added_token *found = NULL;
+    for (size_t i = 0; !found && i < a->added.count; i++)
+        if (st_str_equal(a->added.items[i].content, token.content))
+            found = &a->added.items[i];
+    if (!found) {
+        token.id = st_vocabulary_find(&a->vocabulary, token.content);
+        token.id = token.id == ST_NO_TOKEN ? a->next_id++ : token.id;
+        ST_PUSH(&a->added, token);
+        found = &a->added.items[a->added.count - 1];
+    }
+    bool has_flags = st_json_type_of(found->flags) == ST_JSON_OBJECT;
+    found->special = found->special || named || !has_flags || a->class->plain_specials;
+    if (a->class->plain_specials)
+        found->flags = NULL;
+    return found;
+}
+
+/* special_tokens_map.json wins, but only where the settings do not list the added tokens. */
+static const st_json *special_setting(const assembly *a, const char *key) {
+    const st_json *old = st_json_get(a->files[SPECIALS], key);
+    bool listed = st_json_get(a->files[SETTINGS], "added_tokens_decoder");
+    return old && !listed ? old : st_json_get(a->files[SETTINGS], key);
+}
+
+static bool is_other_role(st_str key) {
+    for (role i = 0; i < ROLES; i++)
+        if (st_str_is(key, ROLE_KEYS[i]))
+            return false;
+    return key.length > 6 && strcmp(key.data + key.length - 6, "_token") == 0;
+}
+
+/* In the order in which new ones get their ids. `ids` is -1 for a role that no token has. */
+static void read_specials(assembly *a, int64_t ids[ROLES]) {
+    for (role i = 0; i < ROLES; i++) {
+        const char *fallback =
+            st_fields_is_null(&a->settings, ROLE_KEYS[i]) ? NULL : a->class->defaults[i];
+        const added_token *token = add_special(a, special_setting(a, ROLE_KEYS[i]), fallback, true);
+        ids[i] = token ? token->id : -1;
+    }
+    ST_JSON_FOREACH (entry, a->files[SETTINGS])
+        if (is_other_role(st_json_key(entry)))
+            add_special(a, entry, NULL, true);
+    const st_json *extra = special_setting(a, "extra_special_tokens");
+    ST_JSON_FOREACH (entry, extra)
+        add_special(a, entry, NULL, st_json_type_of(extra) == ST_JSON_OBJECT);
+    if (!extra)
+        ST_JSON_FOREACH (entry, special_setting(a, "additional_special_tokens"))
+            add_special(a, entry, NULL, false);
+}
+
+static void write_added(assembly *a) {
+    static const char *const FLAGS[] = {"single_word", "lstrip", "rstrip", "normalized"};
+    st_buf_puts(&a->out, "\"added_tokens\":[");
+    for (size_t i = 0; i < a->added.count; i++) {
+        const added_token *token = &a->added.items[i];
+        st_buf_printf(&a->out, "%s{\"id\":%lld,\"special\":%s,\"content\":", i ? "," : "",
+                      (long long)token->id, token->special ? "true" : "false");
+        st_json_write_string(&a->out, token->content);
+        for (size_t f = 0; f < ST_COUNT(FLAGS); f++) {
+            bool on = false;
+            if (st_json_bool(st_json_get(token->flags, FLAGS[f]), &on))
+                st_buf_printf(&a->out, ",\"%s\":%s", FLAGS[f], on ? "true" : "false");
+        }
+        st_buf_puts(&a->out, "}");
+    }
+    st_buf_puts(&a->out, "],");
+}
+
+static void write_steps(assembly *a) {
+    const char *pattern = a->class->pattern;
+    st_buf_printf(&a->out,
+                  "\"decoder\":{\"type\":\"ByteLevel\"},\"normalizer\":%s,"
+                  "\"pre_tokenizer\":{\"type\":\"Sequence\",\"pretokenizers\":[",
+                  a->class->normalizer);
+    if (pattern)
+        st_buf_printf(&a->out,
+                      "{\"type\":\"Split\",\"behavior\":\"Isolated\",\"pattern\":{\"Regex\":%s}},",
+                      pattern);
+    st_buf_printf(&a->out, "{\"type\":\"ByteLevel\",\"use_regex\":%s,\"add_prefix_space\":%s}]},",
+                  pattern ? "false" : "true",
+                  st_fields_flag(&a->settings, "add_prefix_space", false) ? "true" : "false");
+}
+
+static void write_framing(assembly *a, const int64_t ids[ROLES]) {
+    bool bos = st_fields_flag(&a->settings, "add_bos_token", false) && ids[BOS] >= 0;
+    bool eos = st_fields_flag(&a->settings, "add_eos_token", false) && ids[EOS] >= 0;
+    st_buf_printf(
+        &a->out,
+        "\"post_processor\":{\"type\":\"TemplateProcessing\",\"single\":[%s{\"Sequence\":{}}%s],"
+        "\"special_tokens\":{\"bos\":{\"ids\":[%lld]},\"eos\":{\"ids\":[%lld]}}},",
+        bos ? "{\"SpecialToken\":{\"id\":\"bos\"}}," : "",
+        eos ? ",{\"SpecialToken\":{\"id\":\"eos\"}}" : "", (long long)ids[BOS],
+        (long long)ids[EOS]);
+}
+
+static void write_merges(st_buf *out, st_str text) {
+    static const char HEADING[] = "#version";
+    for (const char *comma = ""; text.length > 0;) {
+        const char *end = memchr(text.data, '\n', text.length);
+        st_str line = st_str_slice(text, 0, end ? (size_t)(end - text.data) : text.length);
+        text = st_str_after(text, line.length + (end != NULL));
+        line.length -= line.length > 0 && line.data[line.length - 1] == '\r';
+        if (line.length == 0 || strncmp(line.data, HEADING, sizeof HEADING - 1) == 0)
+            continue;
+        st_buf_puts(out, comma);
+        st_json_write_string(out, line);
+        comma = ",";
+    }
+}
+
+static void write_model(assembly *a, st_str merges) {
+    st_buf_puts(&a->out, "\"model\":{\"vocab\":{");
+    ST_JSON_FOREACH (entry, a->files[VOCABULARY]) {
+        st_json_write_string(&a->out, st_json_key(entry));
+        st_buf_printf(&a->out, ":%d%s", st_vocabulary_find(&a->vocabulary, st_json_key(entry)),
+                      st_json_next(entry) ? "," : "");
+    }
+    st_buf_puts(&a->out, "},\"merges\":[");
+    write_merges(&a->out, merges);
+    st_buf_puts(&a->out, "]}");
+}
+
+static bool write_all(assembly *a, st_str merges, st_error *error) {
+    a->settings = (st_fields){a->files[SETTINGS], error, false};
+    choose_class(a);
+    st_vocabulary_read(&a->vocabulary, a->files[VOCABULARY], &a->settings);
+    if (a->settings.failed)
+        return false;
+    a->next_id = a->vocabulary.count;
+    int64_t ids[ROLES];
+    read_numbered(a);
+    read_specials(a, ids);
+    st_buf_puts(&a->out, "{");
+    write_added(a);
+    write_steps(a);
+    write_framing(a, ids);
+    write_model(a, merges);
+    st_buf_puts(&a->out, "}");
+    return !a->settings.failed;
+}
+
+static bool read_files(assembly *a, const char *folder, st_buf *merges, st_error *error) {
+    for (size_t i = 0; i < FILES; i++) {
+        if (i != VOCABULARY && !st_folder_has(folder, FILE_NAMES[i]))
+            continue;
+        a->files[i] = st_folder_read_json(folder, FILE_NAMES[i], error);
+        if (!a->files[i])
+            return false;
+    }
+    char *path = st_format("%s/merges.txt", folder);
+    bool ok = st_buf_read_file(merges, path, MAX_MERGES_BYTES, error);
+    free(path);
+    return ok;
+}
+
+st_json *st_tokenizer_assemble(const char *folder, st_error *error) {
+    assembly a = {0};
+    st_buf merges = {0};
+    st_json *root = NULL;
+    if (read_files(&a, folder, &merges, error)) {
+        if (write_all(&a, st_buf_str(&merges), error))
+            root = st_json_parse(st_buf_str(&a.out), (st_json_options){0}, error);
+        if (!root)
+            st_error_prefix(error, "%s", folder);
+    }
+    for (size_t i = 0; i < FILES; i++)
+        st_json_free(a.files[i]);
+    st_vocabulary_free(&a.vocabulary);
+    free(a.added.items);
+    st_buf_free(&a.out);
+    st_buf_free(&merges);
+    return root;
+}
