@@ -16,6 +16,10 @@ $(BUILD)/tests/probe: $(BUILD)/obj/tests/oracle/probe.o $(call archives,$(USES_m
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
+$(BUILD)/tests/grammar-probe: $(BUILD)/obj/tests/oracle/grammar_probe.o $(call archives,$(USES_models))
+	@mkdir -p $(@D)
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
 # Checks against other people's clients, each in an environment of its own, as they are large.
 CLIENT_CHECKS := $(patsubst tests/clients/check_%.py,%,$(wildcard tests/clients/check_*.py))
 .PHONY: $(CLIENT_CHECKS:%=check-%)
