@@ -98,6 +98,9 @@ $(BUILD)/bench-kernels: $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard bench/kernels
     $(call archives,$(USES_kernels))
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
+$(BUILD)/bench-routing: $(BUILD)/obj/bench/routing/main.o $(call archives,$(USES_scheduler))
+	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
 -include $(call find,$(BUILD)/obj,-name '*.d')
 
 # Unless a config or a flag says which GPUs to use, only the first is visible.
@@ -119,4 +122,4 @@ $(BUILD)/bundle/%: $(BUILD)/% tools/bundle.sh
 	$(call say,bundle,$@) tools/bundle.sh $< $@
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize fuzz bundle man dist stserve stctl bench-kernels)
+	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize threads fuzz bundle man dist stserve stctl bench-*)

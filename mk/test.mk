@@ -1,5 +1,5 @@
 # Each folder of C files under tests/ is one Criterion program; pytest finds the rest.
-.PHONY: test test-plain test-sanitized
+.PHONY: test test-plain test-sanitized test-threads test-chaos
 
 SUITES := $(foreach folder,$(FOLDERS),$(if $(call objects,tests/$(folder)),$(BUILD)/tests/$(folder)))
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -51,3 +51,10 @@ test-plain: $(BUILD)/tests/chat-probe
 $(BUILD)/tests/chat-probe: $(BUILD)/obj/tests/oracle/chat_probe.o $(call archives,$(USES_models))
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
+
+# Criterion cannot run under ThreadSanitizer, so the daemon itself does, through the chaos test.
+test-threads:
+	@$(MAKE) test-chaos BUILD=$(BUILD)/threads CUDA=0 SANITIZE=-fsanitize=thread
+
+test-chaos: all $(VENV)/test.ok
+	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q -rP tests/e2e/test_chaos.py $(ARGS)

@@ -7,14 +7,15 @@ enum {
     CRASHES_OF_A_SUSPECT = 2,
     /* Past the tokens that steps in flight may have drawn unseen, and a hand-off's after them. */
     HEADWAY_TOKENS = 8,
+    /* A worker that has run another sequence may die of that one's last steps. So a crash on trial
+     * is proof only on a fresh worker, and otherwise half of it. */
+    PROOF = 2,
 };
 
 /* How long a sequence that is leaving a worker waits for a link to the best refuge. */
 static const double LINK_PATIENCE_S = 10;
 /* How long suspects wait for a worker to restart or fall idle, before a busy one is emptied. */
 static const double TRIAL_PATIENCE_S = 30;
-/* A cancelled suspect may have steps in flight, which must not be blamed on the next. */
-static const double TRIAL_PAUSE_S = 2;
 
 typedef struct {
     bool draining;
@@ -31,7 +32,8 @@ struct st_cluster {
     struct {
         uint32_t worker;         /* kept for trials, or ST_NO_WORKER */
         st_table_entry *suspect; /* alone on it, or NULL */
-        double wanted_since_s, paused_until_s;
+        bool fresh;              /* the worker has run nothing but that suspect */
+        double wanted_since_s;
     } trial;
 };
 
@@ -160,6 +162,7 @@ static void leave_closed_workers(st_cluster *cluster, st_table_entry *entry) {
 static void keep_for_trials(st_cluster *cluster, uint32_t worker) {
     uint32_t before = cluster->trial.worker;
     cluster->trial.worker = worker;
+    cluster->trial.fresh = false;
     cluster->trial.wanted_since_s = INFINITY;
     if (before != ST_NO_WORKER)
         open_if_free(cluster, before);
@@ -201,8 +204,7 @@ static void hold_trials(st_cluster *cluster) {
     else if (cluster->trial.worker == ST_NO_WORKER)
         find_trial_worker(cluster);
     uint32_t worker = cluster->trial.worker;
-    if (!suspect || worker == ST_NO_WORKER || seen(cluster, worker)->load.sequences > 0 ||
-        cluster->now_s < cluster->trial.paused_until_s)
+    if (!suspect || worker == ST_NO_WORKER || seen(cluster, worker)->load.sequences > 0)
         return;
     cluster->trial.suspect = suspect;
     st_sequence_place(&suspect->sequence,
@@ -210,9 +212,14 @@ static void hold_trials(st_cluster *cluster) {
                       &cluster->context);
 }
 
+static void end_trial(st_cluster *cluster) {
+    cluster->trial.suspect = NULL;
+    cluster->trial.fresh = false;
+}
+
 /* The suspect has made headway or ended. It stays on the worker unless another needs that. */
 static void acquit(st_cluster *cluster, st_table_entry *entry) {
-    cluster->trial.suspect = NULL;
+    end_trial(cluster);
     if (entry->owner && next_suspect(cluster)) {
         withdraw(cluster, entry);
         place_if_possible(cluster, entry, NULL);
@@ -246,10 +253,8 @@ void st_cluster_cancel(st_cluster *cluster, uint64_t id) {
         return;
     st_sequence_cancel(&entry->sequence, &cluster->context);
     st_sequence_table_remove(cluster->table, entry);
-    if (entry == cluster->trial.suspect) {
-        cluster->trial.suspect = NULL;
-        cluster->trial.paused_until_s = cluster->now_s + TRIAL_PAUSE_S;
-    }
+    if (entry == cluster->trial.suspect)
+        end_trial(cluster);
 }
 
 void *st_cluster_hear(st_cluster *cluster, uint32_t worker, uint64_t id, uint32_t attempt) {
@@ -305,8 +310,10 @@ void st_cluster_worker_up(st_cluster *cluster, uint32_t worker, st_worker_traits
     st_router_set_up(cluster->context.router, worker, traits);
     open_if_free(cluster, worker);
     if (seen(cluster, worker)->open && cluster->trial.worker == ST_NO_WORKER &&
-        next_suspect(cluster))
+        next_suspect(cluster)) {
         keep_for_trials(cluster, worker);
+        cluster->trial.fresh = true;
+    }
     st_cluster_review(cluster);
 }
 
@@ -316,7 +323,9 @@ void st_cluster_worker_down(st_cluster *cluster, uint32_t worker) {
         st_suspicion *suspicion = &entry->suspicion;
         if (entry->sequence.worker == worker) {
             suspicion->lost_with = worker;
-            suspicion->was_alone = entry == cluster->trial.suspect;
+            suspicion->at_stake = entry != cluster->trial.suspect ? 0
+                                  : cluster->trial.fresh          ? PROOF
+                                                                  : PROOF / 2;
             suspicion->cleared_at = entry->sequence.generated + HEADWAY_TOKENS;
         }
         st_sequence_lose_worker(&entry->sequence, worker, &cluster->context);
@@ -344,7 +353,8 @@ void *st_cluster_worker_ended(st_cluster *cluster, uint32_t worker, bool crashed
         st_suspicion *suspicion = &entry->suspicion;
         if (suspicion->lost_with != worker)
             continue;
-        if (crashed && suspicion->was_alone) {
+        suspicion->proof += crashed ? suspicion->at_stake : 0;
+        if (suspicion->proof >= PROOF) {
             guilty = entry; /* it awaits its verdict still, so that it is not tried again */
             continue;
         }

@@ -52,7 +52,7 @@ static void order_submit(const st_sequence *sequence, uint32_t fetch_from,
     ST_PUSH(&context->orders, order);
 }
 
-/* Tells the worker that it came from to let go of blocks that nobody will come for. */
+/* Tells the worker that it came from to let go of any blocks that it still holds. */
 static void release_source(st_sequence *sequence, st_sequence_context *context) {
     if (sequence->phase != ST_SEQUENCE_RUNNING || sequence->peer == ST_NO_WORKER)
         return;
@@ -101,15 +101,10 @@ bool st_sequence_heeds(const st_sequence *sequence, uint32_t worker, uint32_t at
            sequence->attempt == attempt;
 }
 
-static void forget_source(st_sequence *sequence, st_sequence_context *context) {
-    count_load(sequence, context->router, -1);
-    sequence->peer = ST_NO_WORKER;
-    count_load(sequence, context->router, 1);
-}
-
 void st_sequence_migrated(st_sequence *sequence, st_sequence_context *context) {
-    if (sequence->phase == ST_SEQUENCE_RUNNING)
-        forget_source(sequence, context);
+    count_load(sequence, context->router, -1);
+    release_source(sequence, context);
+    count_load(sequence, context->router, 1);
 }
 
 /* Without held blocks, what the source has written can still be fetched from its cache. */
@@ -129,7 +124,7 @@ static void hand_over(st_sequence *sequence, bool has_blocks, st_sequence_contex
 void st_sequence_advance(st_sequence *sequence, bool stops, st_sequence_context *context) {
     ST_ASSERT(st_sequence_is_placed(sequence));
     count_load(sequence, context->router, -1);
-    release_source(sequence, context); /* still there only if the blocks were recomputed */
+    release_source(sequence, context);
     sequence->unread = 0;
     if (++sequence->generated == sequence->max_tokens || stops)
         leave_workers(sequence, ST_SEQUENCE_ENDED);
@@ -155,6 +150,12 @@ void st_sequence_handed_over(st_sequence *sequence, bool has_blocks, st_sequence
         return;
     count_load(sequence, context->router, -1);
     hand_over(sequence, has_blocks, context);
+    count_load(sequence, context->router, 1);
+}
+
+static void forget_source(st_sequence *sequence, st_sequence_context *context) {
+    count_load(sequence, context->router, -1);
+    sequence->peer = ST_NO_WORKER;
     count_load(sequence, context->router, 1);
 }
 

@@ -70,7 +70,7 @@ void st_sequence_place(st_sequence *sequence, st_route route, st_sequence_contex
 /* Whether a report from this worker about this attempt is current. */
 bool st_sequence_heeds(const st_sequence *sequence, uint32_t worker, uint32_t attempt);
 
-/* Its blocks have reached the worker that decodes it. */
+/* The worker that decodes it has its blocks, or has given up on them. */
 void st_sequence_migrated(st_sequence *sequence, st_sequence_context *context);
 
 /* Its worker made a token, which is the last if it `stops` or meets the limit. */

@@ -12,7 +12,8 @@ typedef struct {
     uint32_t crashes;    /* of its workers, since it last made headway */
     uint32_t cleared_at; /* the count of generated tokens that is headway */
     uint32_t lost_with;  /* a worker that it was on, whose cause of death is not yet known */
-    bool was_alone;      /* there, on trial */
+    uint32_t proof;      /* from crashes while it ran alone */
+    uint32_t at_stake;   /* what that death would add to it */
 } st_suspicion;
 
 typedef struct st_table_entry {

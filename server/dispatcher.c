@@ -170,7 +170,7 @@ void st_dispatcher_worker_ended(st_dispatcher *dispatcher, uint32_t worker, cons
            guilty->request->id, worker);
     st_failure failure;
     st_failure_set(&failure, 500, "crashes_workers", NULL,
-                   "this request crashed three workers, the last of them while it ran alone (%s); "
+                   "this request kept crashing workers, even while it ran alone (%s); "
                    "sending it again will do the same, so please report it with the server's log",
                    why);
     st_dispatcher_fail(dispatcher, guilty->request, &failure);

@@ -109,6 +109,7 @@ static st_worker_stats with_counters_of(st_worker_stats stats, const st_worker_s
     stats.migrated_sequences += other->migrated_sequences;
     stats.migrated_blocks += other->migrated_blocks;
     stats.migrated_bytes += other->migrated_bytes;
+    stats.fetched_blocks += other->fetched_blocks;
     stats.saved_blocks += other->saved_blocks;
     stats.restored_blocks += other->restored_blocks;
     return stats;

@@ -87,6 +87,9 @@ static const api_route ROUTES[] = {
     {"POST", "/admin/requests/{id}/cancel", ST_ACCESS_ADMIN, st_api_cancel},
     {"POST", "/admin/workers/{id}/resume", ST_ACCESS_ADMIN, st_api_resume},
     {"POST", "/admin/workers/{id}/role", ST_ACCESS_ADMIN, st_api_role},
+    {"POST", "/admin/workers/{id}/drain", ST_ACCESS_ADMIN, st_api_drain},
+    {"POST", "/admin/workers/{id}/restart", ST_ACCESS_ADMIN, st_api_restart},
+    {"POST", "/admin/cache/flush", ST_ACCESS_ADMIN, st_api_flush},
 };
 
 static void refuse_path(st_http_exchange *exchange) {

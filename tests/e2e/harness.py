@@ -161,6 +161,12 @@ class Server:
         key = Path(re.search(r"the admin key is in (.+)", self.log())[1]).read_text().strip()
         return {"Authorization": f"Bearer {key}"}
 
+    def stctl(self, *args):
+        """Runs an stctl command that must succeed, and returns what it printed."""
+        result = run_stctl("--url", self.url, *args)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
     def wait_ready(self):
         def announced():
             assert self.process.poll() is None, f"stserve ended while starting:\n{self.log()}"

@@ -68,6 +68,7 @@ Test(cluster, a_sequence_is_handed_over_and_ends_at_its_limit) {
     uint64_t id = add_migrating();
     cr_expect_null(st_cluster_hear(cluster, PREFILL, id, 1));
     st_cluster_migrated(cluster, id);
+    expect_cancel(PREFILL, 1);
     for (int i = 0; i < 49; i++)
         give_token(DECODE, id, 1, false);
     cr_expect_null(st_sequence_table_find(st_cluster_sequences(cluster), id));
@@ -145,6 +146,7 @@ Test(cluster, a_sequence_is_queued_until_heard_of_and_again_once_its_worker_dies
 static uint64_t add_decoding(void) {
     uint64_t id = add_migrating();
     st_cluster_migrated(cluster, id);
+    expect_cancel(PREFILL, 1);
     return id;
 }
 
@@ -173,6 +175,7 @@ Test(cluster, a_drained_sequence_makes_tokens_until_it_is_handed_over) {
     const st_routed_worker *drained = st_router_worker(st_cluster_router(cluster), DECODE);
     cr_expect_eq(drained->load.sequences, 1);
     st_cluster_migrated(cluster, id);
+    expect_cancel(DECODE, 1);
     cr_expect_eq(drained->load.sequences, 0);
 }
 
@@ -247,4 +250,15 @@ Test(cluster, only_the_suspect_that_crashes_a_worker_alone_is_guilty) {
     cr_expect_eq(restart(DECODE, true), &poison);
     expect_submit(DECODE, 4, NONE, NONE);
     give_token(DECODE, innocent, 4, true);
+}
+
+Test(cluster, a_suspect_is_not_blamed_for_the_last_steps_of_the_one_before_it) {
+    uint64_t first = add_to_the_only_worker(&owner);
+    add_to_the_only_worker(&owner);
+    restart(DECODE, true);
+    restart(DECODE, true);
+    give_token(DECODE, first, 3, true);
+    cr_expect_null(restart(DECODE, true));
+    cr_expect_eq(restart(DECODE, true), &owner);
+    orders_seen = st_cluster_orders(cluster)->count;
 }

@@ -1,0 +1,163 @@
+/* The clock, its agenda, and the requests. */
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "scheduler/simulation/world.h"
+
+static bool is_sooner(const st_sim_event *a, const st_sim_event *b) {
+    return a->at_s != b->at_s ? a->at_s < b->at_s : a->serial < b->serial;
+}
+
+void st_sim_post(st_simulation *world, double at_s, st_sim_event event) {
+    event.at_s = at_s;
+    event.serial = ++world->serial;
+    ST_PUSH(&world->agenda, event);
+    st_sim_event *heap = world->agenda.items;
+    size_t place = world->agenda.count - 1;
+    for (; place > 0 && is_sooner(&event, &heap[(place - 1) / 2]); place = (place - 1) / 2)
+        heap[place] = heap[(place - 1) / 2];
+    heap[place] = event;
+}
+
+static st_sim_event take_soonest(st_sim_events *agenda) {
+    st_sim_event *heap = agenda->items, soonest = heap[0], last = heap[--agenda->count];
+    size_t place = 0;
+    for (size_t child = 1; child < agenda->count; place = child, child = 2 * place + 1) {
+        child += child + 1 < agenda->count && is_sooner(&heap[child + 1], &heap[child]);
+        if (!is_sooner(&heap[child], &last))
+            break;
+        heap[place] = heap[child];
+    }
+    heap[place] = last;
+    return soonest;
+}
+
+void st_sim_require(st_simulation *world, bool condition, const char *otherwise) {
+    if (!condition && !world->failure)
+        world->failure = otherwise;
+}
+
+static void run_out(st_simulation *world) {
+    while (world->agenda.count > 0 && !world->failure) {
+        st_sim_event event = take_soonest(&world->agenda);
+        world->now_s = event.at_s;
+        world->counts.events++;
+        if (event.kind < ST_SIM_START)
+            st_sim_front_take(world->front, &event);
+        else
+            st_sim_worker_take(&world->workers[event.worker], &event);
+        free(event.data);
+    }
+}
+
+st_simulation *st_simulation_create(st_simulation_options options) {
+    st_simulation *world = st_alloc(1, sizeof *world);
+    world->options = options;
+    world->workers = st_alloc(options.worker_count, sizeof *world->workers);
+    world->front = st_sim_front_create(world);
+    double slowest_s = 0;
+    for (uint32_t i = 0; i < options.worker_count; i++)
+        slowest_s = ST_MAX(slowest_s, options.workers[i].message_s);
+    double start_s = -(1 + options.link_opening_s + 3 * slowest_s);
+    for (uint32_t i = 0; i < options.worker_count; i++) {
+        world->workers[i] =
+            (st_sim_worker){.world = world,
+                            .given = &options.workers[i],
+                            .index = i,
+                            .ends = st_alloc(options.worker_count, sizeof(st_sim_end))};
+        st_sim_post(world, start_s, (st_sim_event){.kind = ST_SIM_START, .worker = i});
+    }
+    return world;
+}
+
+void st_simulation_free(st_simulation *world) {
+    for (uint32_t i = 0; i < world->options.worker_count; i++)
+        st_sim_worker_stop(&world->workers[i]);
+    for (uint32_t i = 0; i < world->options.worker_count; i++)
+        free(world->workers[i].ends);
+    st_sim_front_free(world->front);
+    for (size_t i = 0; i < world->agenda.count; i++)
+        free(world->agenda.items[i].data);
+    for (size_t i = 0; i < world->requests.count; i++) {
+        st_sim_request *request = world->requests.items[i];
+        for (uint32_t choice = 0; choice < request->given.choices; choice++)
+            free(request->sequences[choice].names);
+        free(request->sequences);
+        free(request);
+    }
+    free(world->requests.items);
+    free(world->agenda.items);
+    free(world->workers);
+    free(world);
+}
+
+/* A block that is given no id is the request's own if the prompt fills it, or else the choice's. */
+static st_block_name *name_blocks(const st_simulation *world, const st_simulated_request *given,
+                                  uint32_t choice) {
+    uint32_t block_tokens = world->options.block_tokens;
+    uint32_t count = ST_CEIL_DIV(given->prompt_tokens + given->max_tokens, block_tokens);
+    st_block_name *names = st_alloc(count, sizeof *names);
+    uint64_t chain = 0, own = ~st_random_bits(world->requests.count, 0);
+    for (uint32_t i = 0; i < count; i++) {
+        bool common =
+            world->options.prefix_reuse && (choice == 0 || i < given->prompt_tokens / block_tokens);
+        uint64_t id = common ? own : own + 1 + choice;
+        chain =
+            st_random_bits(chain, common && i < given->block_id_count ? given->block_ids[i] : id);
+        names[i] = (st_block_name){{chain, ~chain}};
+    }
+    return names;
+}
+
+void st_simulation_add_request(st_simulation *world, st_simulated_request given) {
+    given.choices = ST_MAX(given.choices, 1);
+    st_sim_request *request = st_alloc(1, sizeof *request);
+    request->given = given;
+    request->unfinished = given.choices;
+    request->sequences = st_alloc(given.choices, sizeof *request->sequences);
+    for (uint32_t i = 0; i < given.choices; i++)
+        request->sequences[i] =
+            (st_sim_sequence){.request = request, .names = name_blocks(world, &given, i)};
+    ST_PUSH(&world->requests, request);
+    st_sim_post(world, given.arrival_s, (st_sim_event){.kind = ST_SIM_ARRIVE, .request = request});
+    if (given.leaves_s > 0)
+        st_sim_post(world, ST_MAX(given.leaves_s, given.arrival_s),
+                    (st_sim_event){.kind = ST_SIM_LEAVE, .request = request});
+}
+
+void st_simulation_add_fault(st_simulation *world, st_fault fault) {
+    ST_ASSERT(ST_MAX(fault.worker, fault.peer) < world->options.worker_count);
+    st_sim_post(world, fault.at_s, (st_sim_event){.kind = ST_SIM_FAULT, .fault = fault});
+}
+
+static bool holds_nothing(const st_ledger *ledger) {
+    uint32_t runs = 0;
+    for (int state = 0; state < ST_RUN_STATES; state++)
+        runs += ledger->runs[state].count;
+    return runs + st_block_pool_used(ledger->pool) + st_block_pool_used(ledger->host) == 0;
+}
+
+bool st_simulation_run(st_simulation *world, st_error *error) {
+    run_out(world);
+    for (size_t i = 0; i < world->requests.count; i++)
+        st_sim_require(world, world->requests.items[i]->outcome.ending != ST_ENDING_NONE,
+                       "a request never ended");
+    for (uint32_t i = 0; i < world->options.worker_count && !world->failure; i++) {
+        st_sim_require(world, holds_nothing(world->workers[i].ledger),
+                       "a worker still holds a run or a block");
+        st_sim_worker_remind(&world->workers[i], world->now_s,
+                             (st_sim_event){.kind = ST_SIM_FLUSH});
+    }
+    run_out(world);
+    st_sim_front_require_empty(world->front);
+    return !world->failure || st_fail(error, "at %.6f s, %s", world->now_s, world->failure);
+}
+
+st_outcome st_simulation_outcome(const st_simulation *world, uint32_t request) {
+    ST_ASSERT(request < world->requests.count);
+    return world->requests.items[request]->outcome;
+}
+
+st_simulation_counts st_simulation_count(const st_simulation *world) {
+    return world->counts;
+}

@@ -1,0 +1,178 @@
+/* What the parts of a simulation share. They stand for the daemon's parts, and speak to each other
+ * only by events: front.c for server/, and worker.c and links.c for engine/. */
+#pragma once
+
+#include "scheduler/cluster.h"
+#include "scheduler/handoff.h"
+#include "scheduler/rebalancer.h"
+#include "scheduler/simulation/simulation.h"
+
+typedef struct st_sim_request st_sim_request;
+
+typedef struct {
+    st_sim_request *request;
+    uint64_t id;
+    st_block_name *names; /* of every block that it could reach */
+    uint32_t received;
+} st_sim_sequence;
+
+struct st_sim_request {
+    st_simulated_request given;
+    st_sim_sequence *sequences;
+    uint32_t unfinished;
+    st_outcome outcome;
+};
+
+/* What a block holds, in an audit. */
+typedef struct {
+    uint64_t name;
+    uint32_t tokens;
+} st_sim_content;
+
+typedef enum {
+    /* For the front, from outside. */
+    ST_SIM_ARRIVE,
+    ST_SIM_LEAVE,
+    ST_SIM_FAULT,
+    ST_SIM_RESUME,
+    ST_SIM_TICK,
+    /* For the front, from `worker`. */
+    ST_SIM_LOADED,
+    ST_SIM_LOST,
+    ST_SIM_ENDED,
+    ST_SIM_LINK_NEWS,
+    ST_SIM_STATE,
+    ST_SIM_BEGUN,
+    ST_SIM_MIGRATED,
+    ST_SIM_TOKEN,
+    ST_SIM_HANDOVER,
+    /* For one life of `worker`, even if it is frozen. */
+    ST_SIM_START,
+    ST_SIM_THAW,
+    ST_SIM_SILENCE,
+    /* For one life of `worker`, once it is not frozen. */
+    ST_SIM_ORDER,
+    ST_SIM_OPEN_LINK,
+    ST_SIM_FLUSH,
+    ST_SIM_STEP_ENDED,
+    ST_SIM_COPY_ENDED,
+    /* Likewise, and only while its end of the same `link` to `peer` is up. */
+    ST_SIM_LINK_LOST,
+    ST_SIM_OFFER,
+    ST_SIM_GRANT,
+    ST_SIM_SENT,
+    ST_SIM_BLOCKS,
+} st_sim_event_kind;
+
+typedef struct {
+    st_sim_event_kind kind;
+    double at_s;
+    uint64_t serial; /* orders events of the same time */
+    uint32_t worker, life, peer;
+    uint64_t link; /* which opening of it; between the front and a worker, which life of `peer` */
+    st_sim_sequence *sequence;
+    uint32_t attempt;
+    uint32_t count; /* of tokens so far, or of the items in `data` */
+    bool flag;      /* crashed, up, stops or has blocks */
+    void *data;     /* owned: block names, changes or contents */
+    union {
+        st_sim_request *request;
+        st_fault fault;
+        st_worker_pace pace;
+        uint32_t cached_tokens;
+        st_grant grant;
+        struct {
+            st_order_type type;
+            uint64_t id;
+            st_peer_id hand_to, take_from, fetch_from;
+        } order;
+        double seconds;
+    };
+} st_sim_event;
+
+typedef ST_VECTOR(st_sim_event) st_sim_events;
+typedef ST_VECTOR(st_transfer *) st_sim_transfers; /* oldest first */
+
+/* One worker's end of its link to another. */
+typedef struct {
+    uint64_t link; /* 0 while it is down */
+    st_peer_id peer;
+    bool dialled;
+    st_sim_transfers granted, sending;
+    double busy_until_s;
+} st_sim_end;
+
+typedef struct {
+    st_run run; /* first, so that a run leads to its job */
+    st_sim_sequence *sequence;
+    uint32_t attempt;
+    bool begun;
+} st_sim_job;
+
+typedef struct {
+    st_simulation *world;
+    const st_simulated_worker *given;
+    uint32_t index, life;
+    st_ledger *ledger; /* NULL while it is dead */
+    st_cost_model *costs;
+    st_batcher *batcher;
+    st_sim_content *memory, *host_memory; /* in an audit */
+    st_sim_end *ends;
+    st_sim_transfers copying;
+    st_sim_events inbox;   /* offers and grants that it has yet to answer */
+    st_sim_events backlog; /* what has come while it is frozen */
+    bool frozen;
+    double busy_until_s, last_end_s, copying_until_s;
+    st_worker_pace pace;
+    double paced_s; /* when that was worked out */
+} st_sim_worker;
+
+typedef struct st_sim_front st_sim_front;
+
+struct st_simulation {
+    st_simulation_options options;
+    double now_s;
+    uint64_t serial;
+    st_sim_events agenda; /* a heap */
+    st_sim_front *front;
+    st_sim_worker *workers;
+    ST_VECTOR(st_sim_request *) requests;
+    st_simulation_counts counts;
+    const char *failure; /* the first */
+};
+
+static inline st_peer_id st_sim_peer_id(uint32_t worker, uint32_t life) {
+    return (uint64_t)life << 32 | worker;
+}
+
+void st_sim_post(st_simulation *world, double at_s, st_sim_event event);
+void st_sim_require(st_simulation *world, bool condition, const char *otherwise);
+
+/* front.c */
+st_sim_front *st_sim_front_create(st_simulation *world);
+void st_sim_front_free(st_sim_front *front);
+void st_sim_front_take(st_sim_front *front, const st_sim_event *event);
+/* Checks that it counts no load, and knows of no block. */
+void st_sim_front_require_empty(const st_sim_front *front);
+
+/* worker.c. A worker takes an event's data by setting it to NULL. */
+void st_sim_worker_take(st_sim_worker *worker, st_sim_event *event);
+void st_sim_worker_suffer(st_sim_worker *worker, st_fault fault);
+/* Lets go of all that its present life holds. */
+void st_sim_worker_stop(st_sim_worker *worker);
+void st_sim_worker_tell_front(st_sim_worker *worker, st_sim_event event);
+void st_sim_worker_remind(st_sim_worker *worker, double at_s, st_sim_event event);
+/* The unfinished job of a sequence, or NULL. */
+st_sim_job *st_sim_worker_job(const st_sim_worker *worker, uint64_t id);
+
+/* links.c */
+/* Tells one end that its link to `peer` is gone. */
+void st_sim_links_cut(st_sim_worker *worker, uint32_t peer);
+st_peer_id st_sim_links_if_up(const st_sim_worker *worker, st_peer_id peer);
+void st_sim_links_take(st_sim_worker *worker, st_sim_event *event);
+/* Answers its peers, before it plans; and starts transfers and makes offers, after. */
+void st_sim_links_listen(st_sim_worker *worker);
+void st_sim_links_speak(st_sim_worker *worker);
+void st_sim_links_end_copy(st_sim_worker *worker);
+/* Ends every transfer, and tells every peer. */
+void st_sim_links_stop(st_sim_worker *worker);
