@@ -202,9 +202,10 @@ static void admit(api_call *call) {
 
 static void check_constraint(void *context) {
     api_call *call = context;
-    call->valid =
-        st_refuse(&call->failure, 400, "unsupported_field", call->request->constraint_field,
-                  "this version cannot enforce %s; leave it out", call->request->constraint_field);
+    st_error error;
+    call->valid = st_constraint_check(st_buf_str(&call->request->constraint), &error) ||
+                  st_refuse(&call->failure, 400, "invalid_schema", call->request->constraint_field,
+                            "%s", error.message);
 }
 
 static void read_body(void *context) {

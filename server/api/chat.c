@@ -70,6 +70,12 @@ static void constrain(const st_message_style *style, const st_tool_choice *tools
     st_constraint_begin(out, ST_CONSTRAINT_CHOICE);
     if (has_format)
         st_output_format_constrain(format, out);
+    if (tools->allowed)
+        st_tool_constraint(out, style->format,
+                           &(st_call_rules){.tools = tools->tools,
+                                            .name = tools->name,
+                                            .parallel = tools->parallel,
+                                            .optional = !has_format && !tools->required});
     st_constraint_end(out);
     st_constraint_end(out);
 }

@@ -72,6 +72,17 @@ static bool read_format(const st_body *body, st_request *request) {
     return ok;
 }
 
+/* A short body can ask for a long prompt's scores n times over. */
+static bool check_echo_size(const st_body *body, const st_request *request) {
+    enum { BYTES_A_SCORE = 32 };
+    uint64_t scores =
+        st_request_prompt_tokens(request) * request->n * (uint64_t)(request->sampling.logprobs + 2);
+    return scores * BYTES_A_SCORE <= body->config->limits.buffered_bytes ||
+           st_refuse_field(body->failure, "echo",
+                           "the prompts' log-probabilities would not fit in limits.buffered_bytes; "
+                           "stream them, or lower n or logprobs");
+}
+
 static bool read_request(void *context, const st_body *body, st_request *request,
                          st_reply_form *form) {
     static const st_openai_names NAMES = {"cmpl-", "text_completion", "text_completion"};
@@ -86,7 +97,7 @@ static bool read_request(void *context, const st_body *body, st_request *request
     request->sampling.logprobs = (int32_t)logprobs;
     request->scores_prompt = state->echo && logprobs >= 0;
     state->progress = st_alloc(request->prompts.count * request->n, sizeof *state->progress);
-    return true;
+    return !request->scores_prompt || *form != ST_REPLY_WHOLE || check_echo_size(body, request);
 }
 
 static size_t count_characters(st_str bytes) {

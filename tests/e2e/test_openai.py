@@ -250,6 +250,24 @@ def test_a_long_echo_streams_in_parts_that_join_up(server, max_tokens):
         assert [value for part in parts for value in part["logprobs"][key]] == values
 
 
+def test_a_nul_is_kept_and_a_lone_surrogate_is_replaced(server):
+    odd = [{"role": "user", "content": "a\0b\ud800"}]
+    tokens = ask(server, "/tokenize", messages=odd)["tokens"]
+    assert "a\0b\ufffd" in ask(server, "/detokenize", tokens=tokens)["prompt"]
+    for stop, content in (None, "\0\0\0"), ("\0\0", ""), ("\0a", "\0\0\0"):
+        reply = ask(server, CHAT, messages=odd, logit_bias={"0": 100}, max_tokens=3, stop=stop)
+        assert reply["choices"][0]["message"]["content"] == content
+
+
+def test_cached_tokens_are_counted_within_one_salt(server):
+    def cached(salt):
+        messages = [{"role": "user", "content": "z" * 200}]
+        reply = ask(server, CHAT, messages=messages, max_tokens=2, cache_salt=salt)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in "aab"] == [0, 192, 0]
+
+
 def test_errors_become_the_client_s_exceptions(client):
     with pytest.raises(openai.NotFoundError, match="tiny model") as caught:
         client.chat.completions.create(model="gpt-4o", messages=HELLO)

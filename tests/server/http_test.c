@@ -224,6 +224,18 @@ Test(http, an_idle_connection_is_closed_but_one_that_awaits_its_reply_is_not) {
     await(waiting, "late");
 }
 
+Test(http, a_connection_is_reused_after_idling_for_longer_than_a_request_may_take) {
+    limits.read_timeout_ms = limits.write_timeout_ms = limits.grace_ms = 10 * SOON_MS;
+    start();
+    int client = dial();
+    for (int i = 0; i < 2; i++) {
+        post(client, 1, 1);
+        await(client, "<x>");
+        uv_sleep(15 * SOON_MS);
+        turn();
+    }
+}
+
 Test(http, a_silent_stream_gets_its_filler) {
     limits.filler_ms = SOON_MS;
     start();
