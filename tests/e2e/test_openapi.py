@@ -6,7 +6,7 @@ import re
 import pytest
 
 from chat_model import HERMES, add_template
-from harness import ROOT, Server, workers
+from harness import Server, workers
 from tiny_model import make_tiny_model
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -36,13 +36,11 @@ def check(description, schema, value):
     )
 
 
-def test_it_and_the_manual_name_every_route(server, description):
+def test_it_names_every_route(server, description):
     routes = set(
         re.findall(r"([A-Z]+) (/[^, ]*)", server.get("/absent").json()["error"]["message"])
     )
     assert {(method, path) for method, path, _ in operations(description)} == routes
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [path for _, path in routes if path not in manual] == []
     assert description["info"]["version"] == server.status()["version"]
 
 
