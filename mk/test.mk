@@ -16,7 +16,9 @@ $(BUILD)/tests/probe: $(BUILD)/obj/tests/oracle/probe.o $(call archives,$(USES_m
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
-$(BUILD)/tests/grammar-probe: $(BUILD)/obj/tests/oracle/grammar_probe.o $(call archives,$(USES_models))
+# Each tests/oracle/NAME_probe.c is another, for one part of models/.
+PROBES := $(patsubst tests/oracle/%_probe.c,$(BUILD)/tests/%-probe,$(wildcard tests/oracle/*_probe.c))
+$(PROBES): $(BUILD)/tests/%-probe: $(BUILD)/obj/tests/oracle/%_probe.o $(call archives,$(USES_models))
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
@@ -38,7 +40,7 @@ COUNT_SKIPS = awk -F' \# SKIP ' 'NF > 1 { n[$$2]++ } END { for (why in n) print 
 # Without abort_on_error, Criterion would pass a test that leaks.
 test-plain: export ASAN_OPTIONS ?= abort_on_error=1
 test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
-test-plain: all $(SUITES) $(BUILD)/tests/probe $(BUILD)/tests/grammar-probe $(VENV)/test.ok
+test-plain: all $(SUITES) $(BUILD)/tests/probe $(PROBES) $(VENV)/test.ok
 	@for suite in $(SUITES); do echo $$suite; $$suite --tap=$$suite.tap || exit; \
 	    $(COUNT_SKIPS) $$suite.tap; done
 	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(ARGS)
@@ -46,11 +48,6 @@ test-plain: all $(SUITES) $(BUILD)/tests/probe $(BUILD)/tests/grammar-probe $(VE
 # The default model would take minutes under the sanitizers, through the code that small ones run.
 test-sanitized:
 	@ST_TEST_DEFAULT_MODEL= $(MAKE) test-plain BUILD=$(BUILD)/sanitize CUDA=0 SANITIZE='$(SANITIZERS)'
-
-test-plain: $(BUILD)/tests/chat-probe
-$(BUILD)/tests/chat-probe: $(BUILD)/obj/tests/oracle/chat_probe.o $(call archives,$(USES_models))
-	@mkdir -p $(@D)
-	$(call say,link,$@) $(LINK) -o $@ $^ $(LIBS)
 
 # Criterion cannot run under ThreadSanitizer, so the daemon itself does, through the chaos test.
 test-threads:

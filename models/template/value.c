@@ -103,7 +103,7 @@ static const void *grow(st_tpl *t, bool *growable, const void *data, size_t leng
         size_t capacity = ST_MAX(needed + needed / 2, LEAST_CAPACITY);
         buffer = st_tpl_alloc(t, 1, sizeof *buffer + capacity);
         buffer->capacity = capacity;
-        if (length)
+        if (data) /* an empty list has none */
             memcpy(buffer + 1, data, length);
     }
     memcpy((char *)(buffer + 1) + length, added, added_length);

@@ -11,11 +11,11 @@ static bool mentions(st_str source, const char *text) {
     return memmem(source.data, source.length, text, strlen(text)) != NULL;
 }
 
-/* Qwen3-Coder has Hermes's markers around XML, and later Mistrals have [ARGS] in place of JSON. */
+/* Other models put Hermes's markers around XML, and later Mistrals have [ARGS] in place of JSON. */
 static st_tool_format tool_format_of(st_str source) {
+    bool json = mentions(source, "\"arguments\":") || mentions(source, "\"arguments\\\":");
     if (mentions(source, ST_HERMES_OPEN))
-        return mentions(source, "<function=") || mentions(source, "<arg_key>") ? ST_TOOLS_NONE
-                                                                               : ST_TOOLS_HERMES;
+        return json && !mentions(source, "<function=") ? ST_TOOLS_HERMES : ST_TOOLS_NONE;
     if (mentions(source, ST_MISTRAL_OPEN))
         return mentions(source, "[ARGS]") ? ST_TOOLS_NONE : ST_TOOLS_MISTRAL;
     bool llama = mentions(source, "<|start_header_id|>") && mentions(source, "tool_calls") &&

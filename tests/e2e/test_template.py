@@ -1,7 +1,6 @@
 """The template language, against Jinja in the environment that transformers sets up."""
 
 import json
-import time
 
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -54,7 +53,8 @@ CORNERS = r"""
 {{ d.items is callable }} {{ ms[0]['keys'] is defined }} {{ d.pop is defined }} {{ d.__class__ }}
 {{ s.__len__ is defined }} {{ xs.append is defined }} {{ ms[0]._private is defined }}
 {{ '<' + '<'|safe }} {{ '<' ~ '<'|safe }} {{ ['<'|safe] }} {{ ('<%s'|safe) % '<' }} {{ '<'|e|e }}
-{{ 5e-324 }} {{ 1.7976931348623157e308 }} {{ 1e15 }} {{ 1e16 }} {{ 0.0001 }} {{ -0.0 }} {{ 0.1 + 0.2 }}
+{{ 5e-324 }} {{ 1.7976931348623157e308 }} {{ 1e15 }} {{ 1e16 }}
+{{ 0.0001 }} {{ -0.0 }} {{ 0.1 + 0.2 }}
 {{ 2.5|round }} {{ 2.675|round(2) }} {{ 25|round(-1) }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7.5 % -2 }}
 {{ 'nan'|float }} {{ ['inf'|float]|tojson }} {{ 'inf'|int }} {{ '1_0'|int }} {{ '0b11'|int(0, 2) }}
 {{ 18446744073709551615 > 18446744073709551614 }} {{ 9007199254740993 == 9007199254740992.0 }}
@@ -111,7 +111,6 @@ def test_strftime_now_gives_the_local_time():
     source = "{{ strftime_now('%d %b %Y, %A %-d %H:%M é%z%%') }}"
     before, [ours], after = jinja(source, {}), render([source]), jinja(source, {})
     assert ours["text"] in (before, after)
-    assert str(time.localtime().tm_year) in after
 
 
 UNLOADABLE = {

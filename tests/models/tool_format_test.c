@@ -31,7 +31,8 @@ Test(tool_format, only_special_markers_are_given_their_text) {
     st_reply_format mistral = st_reply_format_of(ST_STR("[TOOL_CALLS]"), tokenizer);
     cr_assert(st_str_is(st_reply_marker(&mistral, 1), "[TOOL_CALLS]"));
     cr_assert_eq(st_reply_marker(&mistral, 0).length, 0);
-    cr_assert_eq(st_reply_format_of(ST_STR("<tool_call>"), tokenizer).marker_count, 0);
+    st_reply_format hermes = st_reply_format_of(ST_STR("<tool_call>{\"arguments\":"), tokenizer);
+    cr_assert(hermes.tools == ST_TOOLS_HERMES && hermes.marker_count == 0);
 }
 
 Test(tool_format, the_end_of_the_prompt_says_whether_a_thought_is_open) {

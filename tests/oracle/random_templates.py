@@ -21,12 +21,13 @@ VARIABLES = {
 
 # In a rule, $name stands for anything of that kind. The first line of each kind needs no others.
 EXPRESSIONS = {
-    "str": r"""s; t; ''; 'a'; ' '; ','; "b" 'c'; 'é\n'; '\x41\u00e9\101\q'; "'\""; '12'; ' 1.5e1 '; d.a
+    "str": r"""s; t; ''; 'a'; ' '; ','; "b" 'c'; 'é\n'; '\x41\u00e9\101\q'; "'\""; '12'; ' 1e1'
         $str + $str; $any ~ $any; $str * $small; $str[$slice]; $str[$small]; $any|string; $any|trim
         $str|upper; $str|lower; $str|title; $str|capitalize; $str|trim($str); $str|center($width)
         $str|replace($str, $str); $str|replace($str, $any, $small); $list|join($str); $list|join
         $str|indent; $str|indent($small, $bool, blank=$bool); $str|truncate(6, $bool, '.', $small)
         $json|tojson; $json|tojson(indent=$small); $json|tojson(true, sort_keys=$bool); $str|reverse
+        d.a; ' 1.5 '
         $json|tojson(separators=(',', ':')); $str|e; ($str|safe + $str)|string ~ ''; $str|first
         $str.strip(); $str.lstrip($str); $str.rstrip($str); $str.upper(); $str.title(); $str|last
         $str.lower(); $str.capitalize(); $str.replace($str, $str); $str.join($words); $str.zfill(5)
@@ -42,7 +43,8 @@ EXPRESSIONS = {
         $int + $int; $int - $int; $int * $small; $int // $int; $int % $int; n ** 2; -$int; $int|abs
         $list|length; $str|count; $dict|length; $any|int; $str|int(5, 16); $ints|sum; $str|wordcount
         $str.find($str); $str.rfind($str, $small); $str.count($str); $ints.count($int); $ints|max
-        $str.find($str, $small, $int); $ints.index(1); $ints|min; ms|sum('n', $int); $int|round(-1)""",
+        $str.find($str, $small, $int); $ints.index(1); $ints|min; ms|sum('n', $int)
+        $int|round(-1)""",
     "num": """f; 1.0; -0.5; 1e16; 1e-5; 0.1; 123456.789; n
         $int; $num + $num; $num * $num; $num / $num; $num // $num; $num % $num; f ** $small
         $any|float; $num|round; $num|round($small); $num|round(1, 'ceil'); $num|abs; +$num""",
@@ -59,9 +61,11 @@ EXPRESSIONS = {
         range($small, 9, $small)[$slice]|list; $ints|sort(reverse=$bool); $words|map('length')|list
         $ints|reject('<', $int)|list; ms|map(attribute='n')|list; $ints * $small""",
     "words": """ws; ['a', 'B']
-        $str.split(); $str.split($str); $str.split(none, $small); $str.rsplit(',', $small); $str|list
+        $str.split(); $str.split($str); $str.split(none, $small); $str.rsplit(',', $small)
+        $str|list
         $str.rsplit(maxsplit=1); $str.splitlines($bool); $words|sort; $words|unique|list; $dict|list
-        $words|sort(case_sensitive=true); $words|map('replace', 'i', $str)|list; $words|select|list""",
+        $words|sort(case_sensitive=true); $words|map('replace', 'i', $str)|list
+        $words|select|list""",
     "list": """ms; (); (1,); (s, n)
         $ints; $words; [$any, $any]; $list|reverse|list; $dict|items|list; $dict|dictsort
         $dict.items(); $dict.keys(); $dict.values(); range($small, $width); $str.partition($str)
@@ -83,11 +87,13 @@ STATEMENTS = {
     "statement": r"""x; {{ a }}; {{ b }}; {{ ns.v }}; {{ n }}
         {{ $any }}; {{ $any }}; {% set $name = $any %}; {% set ns.v = $any %}; $block$block
         {% set a, b = $any, $any %}; {% set ns.v = ns.v ~ $str %}; {% set a, (b, n) = 1, 'xy' %}
-        {% if $any %}$block{% endif %}; {% if $bool %}$block{% elif $any %}$block{% else %}$block{% endif %}
-        {% for $name in $list %}$turn$turn{% endfor %}; {% for a in $any %}$turn{% else %}$block{% endfor %}
+        {% if $any %}$block{% endif %}
+        {% if $bool %}$block{% elif $any %}$block{% else %}$block{% endif %}
+        {% for $name in $list %}$turn$turn{% endfor %}
+        {% for a in $any %}$turn{% else %}$block{% endfor %}
         {% for a in $ints if a != ns.v %}$turn{% set ns.v = a %}$turn{% else %}$block{% endfor %}
         {% for a, b in $dict|items %}$turn{% endfor %}; {% set $name %}$block{% endset %}
-        {% for a in [[1, [2]], 3] recursive %}{{ loop(a) if a is iterable else loop.depth }}$turn{% endfor %}
+        {% for a in [[1, [2]], 3] recursive %}$descent$turn{% endfor %}
         {% set a | upper | trim %}$block{% endset %}; {% filter indent(2) %}$block{% endfilter %}
         {% with a = $any, b = a %}$block{% endwith %}; {% generation %}$block{% endgeneration %}
         {% macro m(a, b=a) %}$block{% endmacro %}$block{{ m($arguments) }}
@@ -96,13 +102,15 @@ STATEMENTS = {
         {% set g = $ints|select %}{{ g|first }}{{ g|list }}{{ g|list }}{{ 1 if g }}
         {% set j = joiner($str) %}{% set c = cycler(1, 2) %}{{ j() ~ c.next() ~ j() ~ c.current }}
         {% set p = $str ~ 'x' %}{% set q = p ~ 'y' %}{{ p ~ 'z' ~ q ~ p }}; {{ u.x if $bool }}
-        {% set p = xs + [0] %}{{ [p + [1], p + [2], p] }}; {% if $bool %}{{ n|unknown }}{% endif %}""",
+        {% set p = xs + [0] %}{{ [p + [1], p + [2], p] }}
+        {% if $bool %}{{ n|unknown }}{% endif %}""",
     "block": """x; {{ a }}
         $statement; $statement; $statement$statement""",
     "turn": """{{ loop.index }}; {{ loop.last }}; {{ loop.revindex0 }}; {{ loop.previtem }}; {{ a }}
         $block; $block; {{ loop.nextitem }}; {{ loop.cycle(1, 2) }}; {{ loop.changed(a) }}
         {% if $bool %}{% break %}{% endif %}; {% if loop.first %}{% continue %}{% endif %}
         {{ loop.length }}; {% set b %}x{% if $bool %}{% continue %}{% endif %}{% endset %}""",
+    "descent": """{{ loop(a) if a is iterable else loop.depth }}""",
     "name": """a; b; n""",
     "arguments": """; 1; 1, 2; 1, 2, 3; b=4; 1, a=2; *xs[:2]; **{'a': 5}""",
 }
