@@ -13,7 +13,8 @@
 #include "models/model.h"
 
 static const char *const OPTIONAL_FILES[] = {"generation_config.json", "tokenizer_config.json",
-                                             "special_tokens_map.json", "chat_template.jinja"};
+                                             "special_tokens_map.json", "chat_template.jinja",
+                                             "additional_chat_templates/tool_use.jinja"};
 
 /* "name" or "owner/name", by the hub's rules, which leave no way out of a folder or a URL's path.
  */

@@ -127,9 +127,12 @@ static bool replace(const st_hub_cache *cache, const char *path,
 bool st_hub_cache_link(const st_hub_cache *cache, const char *commit, const st_remote_file *file,
                        st_error *error) {
     char *path = st_format("%s/snapshots/%s/%s", cache->folder, commit, file->name);
-    char *target = st_format("../../blobs/%s", file->hash);
-    bool ok = replace(cache, path, write_link, target, error);
-    free(target);
+    st_buf target = {0};
+    for (const char *slash = file->name; (slash = strchr(slash, '/')); slash++)
+        st_buf_puts(&target, "../");
+    st_buf_printf(&target, "../../blobs/%s", file->hash);
+    bool ok = replace(cache, path, write_link, target.data, error);
+    st_buf_free(&target);
     free(path);
     return ok;
 }

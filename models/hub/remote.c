@@ -190,7 +190,10 @@ bool st_remote_get(st_remote *remote, const st_remote_file *file, st_http_reques
                    st_error *error) {
     st_buf url = {0};
     st_buf_printf(&url, "%s/%s/resolve/%s", remote->endpoint, remote->name, remote->commit);
-    st_http_append_segment(&url, file->name);
+    char *path = st_format("%s", file->name);
+    for (char *rest = path; rest;)
+        st_http_append_segment(&url, strsep(&rest, "/"));
+    free(path);
     request.url = url.data;
     request.patience_s = timeout_s("HF_HUB_DOWNLOAD_TIMEOUT", 30);
     bool ok = get(remote, &request, error);

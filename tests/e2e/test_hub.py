@@ -102,6 +102,12 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub, tmp_path):
     assert sorted(hub.downloads) == sorted((name, 0) for name in needed)
 
 
+def test_the_template_for_tools_is_fetched_into_its_own_folder(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"{{ tools }}"
+    assert (resolve() / name).read_bytes() == b"{{ tools }}"
+
+
 def test_the_official_client_uses_our_cache(hub):
     ours = resolve()
     hub.downloads.clear()
