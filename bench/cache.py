@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import client
+import load
 import run
 import shape
-from client import BenchError, Request, Result
+from load import BenchError, Request, Result
 from measure import TPOT_OBJECTIVE_S, Target
 
 # Lengths are in blocks, so that --block-tokens can shrink the whole run.
@@ -43,7 +43,7 @@ class Bench:
 
     def send(self, *requests: Request) -> list[Result]:
         run.wait_idle(self.target.address)
-        return client.run(self.target.address, requests)
+        return load.run(self.target.address, requests)
 
     def ttft_s(self, prompts: Sequence[list[int]]) -> float:
         return statistics.median(self.send(Request(prompt, 1))[0].ttft_s for prompt in prompts)

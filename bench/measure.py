@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import client
-from client import BenchError, Request, Result
+import load
+from load import BenchError, Request, Result
 
 CONTEXT = 1024  # the mean context over which TPOT is taken
 WINDOW_STEPS = 96
@@ -21,7 +21,7 @@ GOODPUT_REQUESTS, GOODPUT_SEEDS = 1000, (1, 2, 3)
 
 @dataclass
 class Target:
-    address: client.Address
+    address: load.Address
     vocabulary: int
     generator: random.Random = field(default_factory=lambda: random.Random(0))
 
@@ -53,12 +53,9 @@ def tpot_ms(target: Target, batch: int, sampling: dict[str, float] | None = None
     # for the last to have begun before the window does. Very short ones are the slower last resort.
     usual = CONTEXT - WINDOW_STEPS // 2 - 16 - batch * 3 // 2
     for prompt_tokens in (usual, 16):
-        requests = [
-            Request(target.prompt(prompt_tokens), 2 * CONTEXT, sampling=sampling or {})
-            for _ in range(batch)
-        ]
+        requests = [Request(target.prompt(prompt_tokens), 2 * CONTEXT) for _ in range(batch)]
         needed = (CONTEXT + WINDOW_STEPS // 2 + 2 - prompt_tokens) * batch
-        results = client.run(target.address, requests, hang_up_after=needed)
+        results = load.run(target.address, requests, hang_up_after=needed, sampling=sampling)
         if step_s := window_step_s(results, prompt_tokens):
             return step_s * 1e3
     raise BenchError(
@@ -68,16 +65,14 @@ def tpot_ms(target: Target, batch: int, sampling: dict[str, float] | None = None
 
 
 def ttft_ms(target: Target, prompt_tokens: int) -> float:
-    times = [
-        client.run(target.address, [Request(target.prompt(prompt_tokens), 1)])[0].ttft_s
-        for _ in range(1 + TTFT_REPEATS)
-    ]
+    requests = [Request(target.prompt(prompt_tokens), 1) for _ in range(1 + TTFT_REPEATS)]
+    times = [result.ttft_s for result in load.run(target.address, requests, one_at_a_time=True)]
     return statistics.median(times[1:]) * 1e3  # the first is a warm-up
 
 
 def tokens_per_s(target: Target, count: int, prompt_tokens: int, output_tokens: int) -> float:
     requests = [Request(target.prompt(prompt_tokens), output_tokens) for _ in range(count)]
-    results = client.run(target.address, requests)
+    results = load.run(target.address, requests)
     end = max(result.token_times_s[-1] for result in results)
     return count * output_tokens / (end - results[0].start_s)
 
@@ -106,7 +101,7 @@ def _holds(target: Target, lengths: Sequence[tuple[int, int]], rate: float, seed
         Request(target.prompt(prompt_tokens), output_tokens, start)
         for (prompt_tokens, output_tokens), start in zip(drawn, starts, strict=True)
     ]
-    results = client.run(target.address, requests)
+    results = load.run(target.address, requests)
     met = statistics.mean(
         result.ttft_s <= TTFT_OBJECTIVE_S and result.tpot_s <= TPOT_OBJECTIVE_S
         for result in results

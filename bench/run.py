@@ -16,10 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import client
+import load
 import measure
 import shape
-from client import BenchError
+from load import BenchError
 from measure import Target
 
 Figures = dict[str, dict[str, Any]]
@@ -90,13 +90,13 @@ def choose_rows(options: argparse.Namespace) -> list[Row]:
     return list({row.name: row for name in names for row in known[name]}.values())
 
 
-def status(address: client.Address) -> Any:
+def status(address: load.Address) -> Any:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{address[0]}:{address[1]}/admin/status", timeout=60) as reply:
+    with direct.open(f"http://{address.host}:{address.port}/admin/status", timeout=60) as reply:
         return json.load(reply)
 
 
-def wait_idle(address: client.Address) -> None:
+def wait_idle(address: load.Address) -> None:
     deadline = time.monotonic() + 60
     while any(worker["blocks"]["used"] for worker in status(address)["workers"]):
         if time.monotonic() > deadline:
@@ -105,7 +105,7 @@ def wait_idle(address: client.Address) -> None:
 
 
 @contextlib.contextmanager
-def serving(stserve: Path, model: Path, settings: Sequence[str]) -> Iterator[client.Address]:
+def serving(stserve: Path, model: Path, settings: Sequence[str]) -> Iterator[load.Address]:
     command = [str(stserve), "--model", str(model), "--dummy-weights", "--port", "0"]
     command += [word for setting in settings for word in ("--set", setting)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -115,7 +115,7 @@ def serving(stserve: Path, model: Path, settings: Sequence[str]) -> Iterator[cli
             if not line.startswith("listening on http://"):
                 raise BenchError("stserve did not start; its log is above")
             host, _, port = line.strip().removeprefix("listening on http://").rpartition(":")
-            yield host, int(port)
+            yield load.Address(host, int(port), stserve.with_name("stctl").absolute())
         finally:
             process.terminate()
 
@@ -128,7 +128,7 @@ def time_server(options: argparse.Namespace, rows: Sequence[Row], vocabulary: in
         with serving(options.stserve, options.model, all_settings) as address:
             target = Target(address, vocabulary)
             backend = status(address)["workers"][0]["backend"]
-            client.run(address, [client.Request(target.prompt(64), 8)])
+            load.run(address, [load.Request(target.prompt(64), 8)])
             for row in (row for row in rows if row.settings == settings):
                 began = time.monotonic()
                 figure = figures[row.name]

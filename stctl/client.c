@@ -1,7 +1,6 @@
 #include "stctl/client.h"
 
 #include <ctype.h>
-#include <curl/curl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -155,7 +154,8 @@ static st_exit finish(const transfer *t, CURLcode code, st_error *error) {
 }
 
 /* A proxy's loopback is not ours. */
-static void keep_loopback_direct(CURL *curl) {
+void st_client_aim(CURL *curl, const char *url) {
+    curl_easy_setopt(curl, CURLOPT_URL, url);
     const char *listed = getenv("no_proxy");
     listed = listed ? listed : getenv("NO_PROXY");
     if (listed && strcmp(listed, "*") == 0)
@@ -174,12 +174,11 @@ st_exit st_client_call(const st_client *client, const st_call *call, st_error *e
     if (found || client->authorization)
         headers = curl_slist_append(headers, found ? found : client->authorization);
     free(found);
-    curl_easy_setopt(t.curl, CURLOPT_URL, url);
     curl_easy_setopt(t.curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(t.curl, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(t.curl, CURLOPT_WRITEDATA, &t);
     curl_easy_setopt(t.curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_S);
-    keep_loopback_direct(t.curl);
+    st_client_aim(t.curl, url);
     if (call->body)
         curl_easy_setopt(t.curl, CURLOPT_POSTFIELDS, call->body);
     else

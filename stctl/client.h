@@ -1,6 +1,8 @@
 /* Calls to a running stserve. */
 #pragma once
 
+#include <curl/curl.h>
+
 #include "base/json.h"
 
 /* stctl's exit status. */
@@ -37,3 +39,6 @@ char *st_client_path(const char *before, const char *word, const char *after);
 
 /* An error object from the server never reaches `on_reply`: its message goes to `error`. */
 st_exit st_client_call(const st_client *client, const st_call *call, st_error *error);
+
+/* Gives a transfer its URL, for a caller that drives libcurl itself. */
+void st_client_aim(CURL *curl, const char *url);

@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
-import client
+import load
 import measure
-from harness import ROOT, STSERVE
+from harness import ROOT, STCTL, STSERVE
 
 PROMPT_TOKENS = 900
 
 
 def timeline(first_step, last_step=400):
     """A sequence's tokens, when step i ends at i squared."""
-    return client.Result(0, [float(step**2) for step in range(first_step, last_step)])
+    return load.Result(0, [float(step**2) for step in range(first_step, last_step)])
 
 
 def test_tpot_is_taken_where_the_mean_context_is_1024():
@@ -29,19 +29,9 @@ def test_tpot_is_refused_unless_the_whole_batch_decodes_throughout(other):
     assert measure.window_step_s([timeline(1), other], PROMPT_TOKENS) is None
 
 
-def test_tokens_are_stamped_when_their_event_is_whole_however_the_bytes_are_cut():
-    reply = b"HTTP/1.1 200 OK\r\n\r\n"
-    ends = []
-    for event in (b'data: {"token_ids": [1]}', b": idle", b'data: {"token_ids": [2, 3]}'):
-        reply += b"%x\r\n%s\n\n\r\n" % (len(event) + 2, event)
-        ends.append(len(reply) - 1)
-    received = [(at, bytes([byte])) for at, byte in enumerate(reply + b"0\r\n\r\n")]
-    assert client.token_times(received) == [ends[0], ends[2], ends[2]]
-
-
 def test_a_refused_request_spoils_the_run(server):
-    with pytest.raises(client.BenchError, match="context_length_exceeded"):
-        client.run((server.host, server.port), [client.Request([1], 10**6)])
+    with pytest.raises(load.BenchError, match="status 400"):
+        load.run(load.Address(server.host, server.port, STCTL), [load.Request([1], 10**6)])
 
 
 def test_a_run_prints_its_rows_and_writes_them(tiny_model, tmp_path):

@@ -1,0 +1,185 @@
+#include "stctl/bench/dialect.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+
+const char *const ST_API_NAMES[] = {"generate", "completions", "chat"};
+const char *const ST_API_PATHS[] = {"/generate", "/v1/completions", "/v1/chat/completions"};
+
+enum { SHOWN_BYTES = 300, MARK_WORDS = 5 };
+
+/* Common enough to be one token each, with their space, in any tokenizer made for English. */
+static const char *const WORDS[] = {
+    "the",  "of",    "and",   "to",    "in",    "is",   "that", "for",  "it",    "with",  "as",
+    "was",  "on",    "be",    "at",    "by",    "this", "had",  "not",  "are",   "but",   "from",
+    "or",   "have",  "an",    "they",  "which", "one",  "you",  "were", "all",   "we",    "when",
+    "your", "can",   "said",  "there", "use",   "each", "she",  "do",   "how",   "their", "if",
+    "will", "up",    "other", "about", "out",   "many", "then", "them", "these", "so",    "some",
+    "her",  "would", "make",  "like",  "him",   "into", "time", "has",  "look"};
+
+static bool has_key(const st_json *object, const char *key) {
+    ST_JSON_FOREACH (member, object)
+        if (st_str_is(st_json_key(member), key))
+            return true;
+    return false;
+}
+
+void st_bench_dialect_finish(st_bench_dialect *dialect, const st_json *extra) {
+    st_buf *out = &dialect->fields;
+    st_buf_puts(out, ",\"stream\":true");
+    if (!has_key(extra, "temperature"))
+        st_buf_puts(out, ",\"temperature\":0");
+    if (!has_key(extra, "ignore_eos"))
+        st_buf_puts(out, ",\"ignore_eos\":true");
+    if (dialect->api != ST_API_GENERATE && !has_key(extra, "stream_options"))
+        st_buf_puts(out, ",\"stream_options\":{\"include_usage\":true}");
+    if (dialect->model) {
+        st_buf_puts(out, ",\"model\":");
+        st_json_write_string(out, st_str_from(dialect->model));
+    }
+    ST_JSON_FOREACH (member, extra) {
+        if (st_json_type_of(member) == ST_JSON_NULL)
+            continue;
+        st_buf_puts(out, ",");
+        st_json_write_string(out, st_json_key(member));
+        st_buf_puts(out, ":");
+        st_json_write(out, member);
+    }
+}
+
+static void write_ids(st_buf *body, const int32_t *tokens, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++) {
+        char digits[12], *end = digits + sizeof digits, *at = end;
+        for (int32_t rest = tokens[i]; rest > 0 || at == end; rest /= 10)
+            *--at = (char)('0' + rest % 10);
+        *--at = i ? ',' : '[';
+        st_buf_append(body, at, (size_t)(end - at));
+    }
+    st_buf_puts(body, "]");
+}
+
+static void append_word(st_buf *text, size_t word) {
+    st_buf_puts(text, text->length ? " " : "");
+    st_buf_puts(text, WORDS[word]);
+}
+
+static void write_made_up(const st_bench_dialect *dialect, const st_workload *workload,
+                          uint32_t index, uint64_t salt, st_buf *body) {
+    uint32_t count = workload->requests[index].entry->prompt_tokens;
+    int32_t *tokens = st_alloc(count, sizeof *tokens);
+    st_workload_tokens(workload, index, salt, dialect->text ? ST_COUNT(WORDS) : dialect->vocabulary,
+                       tokens);
+    st_buf text = {0};
+    for (uint32_t i = 0; dialect->text && i < count; i++)
+        append_word(&text, (size_t)tokens[i]);
+    if (dialect->text)
+        st_json_write_string(body, st_buf_str(&text));
+    else
+        write_ids(body, tokens, count);
+    st_buf_free(&text);
+    free(tokens);
+}
+
+/* A conversation may be drawn again, so a few words in front keep it out of the server's cache. */
+static void write_text(const st_trace_entry *entry, uint64_t key, st_buf *body) {
+    st_buf text = {0};
+    for (uint32_t i = 0; entry->answer.length > 0 && i < MARK_WORDS; i++)
+        append_word(&text, st_random_bits(key, i) % ST_COUNT(WORDS));
+    st_buf_puts(&text, text.length ? "\n" : "");
+    st_buf_append_str(&text, st_buf_str(&entry->text));
+    st_json_write_string(body, st_buf_str(&text));
+    st_buf_free(&text);
+}
+
+void st_bench_write_body(const st_bench_dialect *dialect, const st_workload *workload,
+                         uint32_t index, uint64_t salt, st_buf *body) {
+    const st_trace_entry *entry = workload->requests[index].entry;
+    bool chat = dialect->api == ST_API_CHAT;
+    st_buf_puts(body, chat ? "{\"messages\":[{\"role\":\"user\",\"content\":" : "{\"prompt\":");
+    if (entry->text.length > 0)
+        write_text(entry, st_random_bits(salt, index), body);
+    else if (entry->tokens)
+        write_ids(body, entry->tokens, entry->prompt_tokens);
+    else
+        write_made_up(dialect, workload, index, salt, body);
+    st_buf_printf(body, "%s,\"max_tokens\":%u%s}", chat ? "}]" : "", entry->output_tokens,
+                  dialect->fields.data);
+}
+
+void st_timeline_fail(st_timeline *timeline, const char *what, st_str reply) {
+    if (timeline->error)
+        return;
+    st_error ignored;
+    st_json *object = st_json_parse(reply, (st_json_options){0}, &ignored);
+    const st_json *error = st_json_get(object, "error");
+    if (!st_json_string(error, &reply))
+        st_json_string(st_json_get(error ? error : object, "message"), &reply);
+    reply.length = ST_MIN(reply.length, SHOWN_BYTES);
+    timeline->error = st_format("%s: %.*s", what, ST_STR_ARGS(reply));
+    st_json_free(object);
+}
+
+static void read_count(const st_json *object, const char *key, uint32_t *count) {
+    int64_t value = 0;
+    if (st_json_integer(st_json_get(object, key), &value) && value >= 0 && value <= UINT32_MAX)
+        *count = (uint32_t)value;
+}
+
+static bool has_text(const st_json *object, const char *key) {
+    st_str text;
+    return st_json_string(st_json_get(object, key), &text) && text.length > 0;
+}
+
+/* A completion's chunk is empty for part of a character. A chat's first one only names the role. */
+static bool brings_a_token(st_bench_api api, const st_json *choice, const st_timeline *timeline) {
+    const st_json *delta = st_json_get(choice, "delta");
+    if (has_text(choice, "text") || has_text(delta, "content") || has_text(delta, "reasoning") ||
+        has_text(delta, "reasoning_content") || st_json_count(st_json_get(delta, "tool_calls")))
+        return true;
+    if (st_json_get(choice, "finish_reason"))
+        return timeline->times_s.count == 0;
+    return choice && api == ST_API_COMPLETIONS;
+}
+
+static void read_event(st_bench_api api, const st_json *event, double now_s,
+                       st_timeline *timeline) {
+    const st_json *choice =
+        api == ST_API_GENERATE ? event : st_json_first(st_json_get(event, "choices"));
+    size_t count = api == ST_API_GENERATE ? st_json_count(st_json_get(event, "token_ids"))
+                                          : brings_a_token(api, choice, timeline);
+    while (count-- > 0)
+        ST_PUSH(&timeline->times_s, now_s);
+    timeline->finished |= st_json_get(choice, "finish_reason") != NULL;
+    const st_json *usage = st_json_get(event, "usage");
+    if (!usage)
+        return;
+    read_count(usage, "prompt_tokens", &timeline->prompt_tokens);
+    read_count(usage, "completion_tokens", &timeline->output_tokens);
+    read_count(usage, "cached_tokens", &timeline->cached_tokens);
+    read_count(st_json_get(usage, "prompt_tokens_details"), "cached_tokens",
+               &timeline->cached_tokens);
+}
+
+void st_bench_read_line(st_bench_api api, st_str line, double now_s, st_timeline *timeline) {
+    static const size_t LABEL = sizeof "data:" - 1;
+    if (line.length < LABEL || memcmp(line.data, "data:", LABEL) != 0)
+        return;
+    st_str data = {line.data + LABEL, line.length - LABEL};
+    if (data.length > 0 && data.data[0] == ' ')
+        data = (st_str){data.data + 1, data.length - 1};
+    if (data.length == 0 || st_str_is(data, "[DONE]")) {
+        timeline->finished |= data.length > 0;
+        return;
+    }
+    st_error cause;
+    st_json *event = st_json_parse(data, (st_json_options){0}, &cause);
+    if (!event)
+        st_timeline_fail(timeline, "an event is not JSON", st_str_from(cause.message));
+    else if (st_json_get(event, "error"))
+        st_timeline_fail(timeline, "the stream failed", data);
+    else
+        read_event(api, event, now_s, timeline);
+    st_json_free(event);
+}

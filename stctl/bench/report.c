@@ -1,0 +1,171 @@
+/* The figures as JSON and as text. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/version.h"
+#include "stctl/bench/summary.h"
+
+/* Past these, the generator may be what was measured. */
+static const double BUSY_CPU_SHARE = 0.9, LATE_SEND_S = 0.05;
+
+static void write_number(st_buf *out, const char *before, double value, int decimals) {
+    st_buf_puts(out, before);
+    if (isfinite(value))
+        st_buf_printf(out, "%.*f", decimals, value);
+    else
+        st_buf_puts(out, "null");
+}
+
+static void write_string(st_buf *out, const char *before, const char *text) {
+    st_buf_puts(out, before);
+    if (text)
+        st_json_write_string(out, st_str_from(text));
+    else
+        st_buf_puts(out, "null");
+}
+
+static void write_spread(st_buf *out, const char *key, const st_spread *spread) {
+    st_buf_printf(out, ",\"%s\":", key);
+    write_number(out, "{\"mean\":", spread->mean_s * 1e3, 3);
+    write_number(out, ",\"p50\":", spread->percentiles_s[50] * 1e3, 3);
+    write_number(out, ",\"p90\":", spread->percentiles_s[90] * 1e3, 3);
+    write_number(out, ",\"p99\":", spread->percentiles_s[99] * 1e3, 3);
+    write_number(out, ",\"max\":", spread->percentiles_s[100] * 1e3, 3);
+    st_buf_puts(out, "}");
+}
+
+static void write_timelines(st_buf *out, const st_summary *run) {
+    st_buf_puts(out, ",\"timelines\":[");
+    for (uint32_t i = 0; i < run->sent; i++) {
+        const st_timeline *timeline = &run->load.timelines[i];
+        st_buf_printf(out,
+                      "%s\n{\"start_s\":%.6f,\"prompt_tokens\":%u,\"cached_tokens\":%u,"
+                      "\"output_tokens\":%u",
+                      i ? "," : "", timeline->start_s, timeline->prompt_tokens,
+                      timeline->cached_tokens, timeline->output_tokens);
+        write_string(out, ",\"error\":", timeline->error);
+        st_buf_puts(out, ",\"token_times_s\":[");
+        for (size_t j = 0; j < timeline->times_s.count; j++)
+            st_buf_printf(out, j ? ",%.6f" : "%.6f", timeline->times_s.items[j]);
+        st_buf_puts(out, "]}");
+    }
+    st_buf_puts(out, "]");
+}
+
+static void write_run(st_buf *out, const st_summary *run, bool token_times) {
+    write_number(out, "{\"rate_per_s\":", run->rate > 0 ? run->rate : NAN, 6);
+    write_number(out, ",\"concurrency\":", run->concurrency ? (double)run->concurrency : NAN, 0);
+    st_buf_printf(out,
+                  ",\"sent\":%u,\"completed\":%u,\"failed\":%u,\"ended_early\":%u,"
+                  "\"prompt_tokens\":%" PRIu64 ",\"cached_tokens\":%" PRIu64
+                  ",\"output_tokens\":%" PRIu64,
+                  run->sent, run->completed, run->failed, run->ended_early, run->prompt_tokens,
+                  run->cached_tokens, run->output_tokens);
+    write_string(out, ",\"first_error\":", run->first_error);
+    write_number(out, ",\"began_monotonic_s\":", run->load.began_monotonic_s, 6);
+    write_number(out, ",\"duration_s\":", run->duration_s, 6);
+    write_number(out, ",\"requests_per_s\":", run->completed / run->duration_s, 4);
+    write_number(out, ",\"output_tokens_per_s\":", (double)run->output_tokens / run->duration_s, 3);
+    write_number(out, ",\"attainment\":", st_summary_share(run, run->met), 4);
+    write_number(out, ",\"ttft_attainment\":", st_summary_share(run, run->met_ttft), 4);
+    write_number(out, ",\"tpot_attainment\":", st_summary_share(run, run->met_tpot), 4);
+    write_spread(out, "ttft_ms", &run->ttft);
+    write_spread(out, "tpot_ms", &run->tpot);
+    write_spread(out, "token_gap_ms", &run->token_gap);
+    write_spread(out, "latency_ms", &run->latency);
+    st_buf_printf(out, ",\"generator\":{\"most_open\":%u", run->load.most_open);
+    write_number(out, ",\"latest_send_ms\":", run->load.latest_send_s * 1e3, 3);
+    write_number(out, ",\"cpu_share\":", run->load.cpu_share, 3);
+    st_buf_puts(out, "}");
+    if (token_times)
+        write_timelines(out, run);
+    st_buf_puts(out, "}");
+}
+
+void st_bench_write_json(const st_bench_report *report, bool token_times, st_buf *out) {
+    write_string(out, "{\"version\":\"" ST_VERSION "\",\"url\":", report->url);
+    write_string(out, ",\"api\":", ST_API_NAMES[report->dialect->api]);
+    write_string(out, ",\"model\":", report->dialect->model);
+    st_buf_puts(out, ",\"workload\":");
+    st_workload_write_json(report->workload, out);
+    write_number(out, ",\"goodput_per_s\":", report->goodput, 6);
+    st_buf_puts(out, ",\"runs\":[");
+    for (size_t i = 0; i < report->runs.count; i++) {
+        st_buf_puts(out, i ? ",\n" : "\n");
+        write_run(out, &report->runs.items[i], token_times);
+    }
+    st_buf_puts(out, "]}\n");
+}
+
+static void write_run_findings(st_buf *out, const st_summary *run) {
+    char name[32];
+    st_summary_name(run, name, sizeof name);
+    if (run->failed > 0)
+        st_buf_printf(out, "%s: %u failed, and count as misses. The first: %s\n", name, run->failed,
+                      run->first_error);
+    if (run->ended_early > 0)
+        st_buf_printf(out, "%s: %u got fewer tokens than they asked for.\n", name,
+                      run->ended_early);
+    if (run->sent > run->completed + run->failed)
+        st_buf_printf(out, "%s: %u were hung up on, and are left out.\n", name,
+                      run->sent - run->completed - run->failed);
+    if (run->load.cpu_share > BUSY_CPU_SHARE || run->load.latest_send_s > LATE_SEND_S)
+        st_buf_printf(out,
+                      "%s: stctl took %.0f%% of a core and sent a request %.0f ms late, so it may "
+                      "have limited these figures.\n",
+                      name, run->load.cpu_share * 100, run->load.latest_send_s * 1e3);
+}
+
+void st_bench_write_findings(const st_bench_report *report, st_buf *out) {
+    if (isinf(report->goodput))
+        st_buf_puts(out, "Every rate held; raise --requests to find the goodput.\n");
+    else if (report->goodput > 0)
+        st_buf_printf(out,
+                      "Goodput: %.4g requests/s, the highest rate at which 90%% met the "
+                      "objectives.\n",
+                      report->goodput);
+    else if (report->goodput == 0)
+        st_buf_puts(out, "Goodput: 0. At no rate tried did 90% meet the objectives.\n");
+    for (size_t i = 0; i < report->runs.count; i++)
+        write_run_findings(out, &report->runs.items[i]);
+}
+
+static void write_cell(st_buf *out, int width, int decimals, double value) {
+    if (isfinite(value))
+        st_buf_printf(out, " %*.*f", width - 1, decimals, value);
+    else
+        st_buf_printf(out, "%*s", width, "-");
+}
+
+static void write_percentiles(st_buf *out, const st_spread *spread) {
+    static const int PERCENTS[] = {50, 90, 99};
+    for (size_t i = 0; i < ST_COUNT(PERCENTS); i++) {
+        double ms = spread->percentiles_s[PERCENTS[i]] * 1e3;
+        write_cell(out, i ? 7 : 9, ms < 1000, ms);
+    }
+}
+
+void st_bench_write_text(const st_bench_report *report, st_buf *out) {
+    st_buf_printf(out, "%s%s\n", report->url, ST_API_PATHS[report->dialect->api]);
+    st_workload_describe(report->workload, out);
+    st_buf_printf(out, "\n\n%38s%23s%23s%23s\n%-12s%7s%9s%10s", "", "TTFT, ms", "TPOT, ms",
+                  "TOKEN GAP, ms", "LOAD", "MET, %", "DONE/s", "TOKENS/s");
+    for (int i = 0; i < 3; i++)
+        st_buf_printf(out, "%9s%7s%7s", "p50", "p90", "p99");
+    for (size_t i = 0; i < report->runs.count; i++) {
+        const st_summary *run = &report->runs.items[i];
+        char name[32];
+        st_summary_name(run, name, sizeof name);
+        st_buf_printf(out, "\n%-12s", name);
+        write_cell(out, 7, 1, st_summary_share(run, run->met) * 100);
+        write_cell(out, 9, 2, run->completed / run->duration_s);
+        write_cell(out, 10, 1, (double)run->output_tokens / run->duration_s);
+        write_percentiles(out, &run->ttft);
+        write_percentiles(out, &run->tpot);
+        write_percentiles(out, &run->token_gap);
+    }
+    st_buf findings = {0};
+    st_bench_write_findings(report, &findings);
+    st_buf_printf(out, "\n%s%s", findings.length ? "\n" : "", st_buf_str(&findings).data);
+    st_buf_free(&findings);
+}
