@@ -47,15 +47,29 @@ apt_alone() {
         -o Dir::Cache="$scratch/cache" "$@"
 }
 
-# Shared libraries that the packages need, but for those that every such system has.
+needs() {
+    apt_alone apt-cache depends --important "$@" |
+        awk '$2 ~ /^lib/ && $2 !~ /-dev$|^lib(c[6-]|gcc|stdc)/ { print $2 }' | sort -u
+}
+
+# The shared libraries that the packages need and this machine lacks. The small ones are taken
+# even if it has them, so that the folder serves another machine.
 libraries() {
-    apt_alone apt-cache depends --recurse --important "$@" | grep '^lib' | grep -v -e '-dev$' |
-        grep -v -E '^lib(c[6-]|gcc|stdc|crypt)' | while read -r name; do
-        dpkg-query -W -f '${Status}' "$name:$architecture" 2>/dev/null | grep -q 'ok installed' ||
-            echo "$name"
+    found=" "
+    while [ $# -gt 0 ]; do
+        names=$(needs "$@")
+        set --
+        for name in $names; do
+            case $found in *" $name "*) continue ;; esac
+            case $name in
+            libuv1* | libcjson* | libutf8proc* | libpcre2-8*) ;;
+            *) ! dpkg -s "$name:$architecture" 2>/dev/null | grep -q 'ok installed' || continue ;;
+            esac
+            found="$found$name "
+            set -- "$@" "$name"
+        done
     done
-    # These go along even if they are installed here, so that the folder serves another machine.
-    apt_alone apt-cache depends --important "$@" | awk '$2 ~ /^lib(uv|cjson|utf8proc|pcre2-8)/ { print $2 }'
+    echo "$found"
 }
 
 apt_alone apt-get update
