@@ -171,12 +171,12 @@ static void cut_at_a_tile(const st_batcher *batcher, st_plan *plan, uint32_t lea
     }
 }
 
-/* With no stream to keep smooth, cutting a prompt that fits in a step could only delay it. A longer
- * one is cut, so that a short one that comes meanwhile does not wait for two of the longest steps.
- */
+/* With no stream to keep smooth, cutting a prompt that fits in a step could only delay it. But one
+ * that is longer, or follows another step, is cut, so that a short one that comes meanwhile does
+ * not wait for two of the longest steps. */
 static uint32_t least_rows_alone(const st_batcher *batcher, const st_run *run, uint32_t most) {
     uint32_t max_rows = batcher->options.max_rows;
-    bool fits = run->length - run->reused <= max_rows;
+    bool fits = run->length - run->reused <= max_rows && batcher->planned == batcher->retired;
     return fits ? most : ST_MIN(most, max_rows / CHUNKS_IN_THE_MOST_ROWS);
 }
 

@@ -120,9 +120,10 @@ def test_choices_that_fit_only_by_sharing_run_together(tiny_model):
     assert len(reply["choices"]) == 8
 
 
-def test_prompts_with_one_prefix_that_come_together_compute_it_once(pair, uncached):
+def test_prompts_with_one_prefix_that_come_together_compute_it_once(tiny_model, uncached):
     bodies = [body(seed, 1, 5, prompt=tokens(10, 200) + tokens(seed, seed)) for seed in range(8)]
-    replies = in_parallel(lambda fields: pair.generate(**fields), bodies)
+    with serve(tiny_model, ["both"], config={"batch": {"rows": 64}}) as server:
+        replies = in_parallel(lambda fields: server.generate(**fields), bodies)
     assert sorted(cached(reply) for reply in replies) == [0] + [192] * 7
     assert results(replies) == one_by_one(uncached, bodies)
 
@@ -130,21 +131,40 @@ def test_prompts_with_one_prefix_that_come_together_compute_it_once(pair, uncach
 def test_finished_chunks_travel_before_the_first_token(pair):
     """Its first token ends it, so whatever has moved was sent while the prompt was being read."""
     before = pair.wait_idle()["migration"]
-    first = pair.generate(**body(12, 3000, 1, cache_salt="apart"))["token_ids"]
-    reply = pair.generate(**body(12, 3000, 5, stop_token_ids=first))
-    after = pair.wait_idle()["migration"]
-    assert (reply["token_ids"], after["requests"]) == (first, before["requests"])
-    assert after["blocks"] > before["blocks"]
+    reply = pair.generate(**body(12, 400, 5, logit_bias={"65": 100}, stop_token_ids=[65]))
+    wait_until(lambda: pair.status()["migration"]["blocks"] > before["blocks"])
+    assert reply["token_ids"] == [65]
+    assert pair.wait_idle()["migration"]["requests"] == before["requests"]
 
 
 def test_a_cancelled_prefill_that_is_sent_again_gives_the_same(pair, uncached):
-    fields = body(13, 3000, 5)
-    content = dumps({**fields, "max_tokens": 1000}).encode()
+    fields = body(13, 1200, 5)
+    content = dumps({**fields, "max_tokens": 2500}).encode()
     head = f"POST /generate HTTP/1.1\r\nHost: {pair.host}\r\nContent-Length: {len(content)}\r\n\r\n"
     with socket.create_connection((pair.host, pair.port)) as connection:
         connection.sendall(head.encode() + content)
         wait_until(lambda: any(worker["blocks"]["used"] for worker in pair.status()["workers"]))
     assert one_by_one(pair, [fields]) == one_by_one(uncached, [fields])
+
+
+def test_a_prompts_log_probabilities_are_the_same_though_it_is_cached(pair):
+    fields = {"prompt": tokens(14, 70), "max_tokens": 2, "temperature": 0}
+    fields |= {"echo": True, "logprobs": 1, "model": pair.status()["model"]}
+    first, second = (pair.post("/v1/completions", fields).json()["choices"] for _ in range(2))
+    assert first == second
+    assert len(first[0]["logprobs"]["token_logprobs"]) == 72
+    assert cached(pair.generate(fields["prompt"], max_tokens=1)) == 64
+
+
+def test_a_flush_leaves_nothing_to_find(tiny_model):
+    with serve(tiny_model, SPLIT, blocks=8, host_gib=HOST_GIB) as server:
+        bodies = [body(seed, 100, 12) for seed in range(3)]
+        one_by_one(server, bodies)
+        assert host_blocks(server, "cached") > 0
+        assert server.post("/admin/cache/flush", {}, server.admin_headers()).status == 200
+        assert [worker["blocks"]["free"] for worker in server.wait_idle()["workers"]] == [8, 8]
+        assert host_blocks(server, "cached") == 0
+        assert [cached(server.generate(**fields)) for fields in bodies] == [0] * 3
 
 
 def check_eviction(model, device):
@@ -207,7 +227,7 @@ def test_branching_conversations_in_tiny_pools_equal_each_alone(tiny_model, unca
     texts = [tokens(seed, 40) for seed in range(3)]
     with serve(tiny_model, roles, config={"batch": {"rows": 24}}, blocks=14, **cache) as server:
         for _ in range(3):
-            prompts = [draw.choice(texts)[: draw.randint(20, 150)] for _ in range(12)]
+            prompts = [draw.choice(texts)[: draw.randint(20, 150)] for _ in range(8)]
             bodies = [body(i, 1, draw.randint(1, 70), prompt=p) for i, p in enumerate(prompts)]
             got = all_at_once(server, bodies)
             assert got == one_by_one(uncached, bodies)

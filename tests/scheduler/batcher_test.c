@@ -154,6 +154,14 @@ Test(batcher, with_nothing_decoding_prefill_ignores_the_objectives) {
     cr_expect_eq(step().rows, 2048, "one that must be cut anyway leaves gaps for others");
 }
 
+Test(batcher, two_of_the_longest_steps_are_never_in_flight) {
+    open_worker(10000, 0.15, 0.025);
+    add(8192, 1);
+    cr_expect_eq(st_batcher_plan(batcher)->work.rows, 8192);
+    add(8192, 1);
+    cr_expect_leq(st_batcher_plan(batcher)->work.rows, 2560);
+}
+
 Test(batcher, a_short_prompt_does_not_wait_behind_a_long_one) {
     open_worker(10000, 0.5, 0.025);
     start_decoding(32, 1200);
