@@ -112,7 +112,7 @@ static void name_default_workers(st_config *config, bool on_cpu, uint32_t device
 
 bool st_config_deal_devices(st_config *config, const int32_t *pool, uint32_t count,
                             st_error *error) {
-    ST_ASSERT(count > 0);
+    ST_ASSERT(pool && count > 0);
     if (!config->deal.pool) {
         config->deal.pool = st_copy(pool, count, sizeof *pool);
         config->deal.count = count;

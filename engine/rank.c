@@ -36,13 +36,14 @@ static bool are_linked(const st_rank *rank, const st_worker_config *peer, uint32
 /* Roles change, and any worker may be drained into any other, so all others count as peers. */
 static neighbours count_neighbours(const st_rank *rank, const st_config *config,
                                    const st_worker_config *self) {
-    neighbours count = {0};
+    neighbours count = {.on_device = 1, .in_pool_on_device = 1};
     for (uint32_t i = 0; i < config->worker_count; i++) {
         const st_worker_config *other = &config->workers[i];
         bool same_pool = (other->role == ST_ROLE_PREFILL) == (self->role == ST_ROLE_PREFILL);
         count.migrates |= !same_pool;
         for (uint32_t number = 0; number < other->device_count; number++) {
-            bool same_device = other->devices[number] == self->devices[rank->number];
+            bool itself = other == self && number == rank->number;
+            bool same_device = !itself && other->devices[number] == self->devices[rank->number];
             count.on_device += same_device;
             count.in_pool_on_device += same_device && same_pool;
             count.links += other != self && are_linked(rank, other, number);

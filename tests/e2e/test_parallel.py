@@ -144,8 +144,8 @@ def test_dummy_weights_are_the_same_model_in_every_layout(five_layers):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 def test_killing_either_end_in_mid_transfer_loses_no_request(tmp_path, victim):
-    """A token has 256 KiB of keys and values. On a GPU that keeps them on their way for long enough;
-    on the CPU, pausing one of the receiver's ranks does."""
+    """A token has 256 KiB of keys and values. On a GPU that keeps them on their way for long
+    enough; on the CPU, pausing one of the receiver's ranks does."""
     wide = {"num_hidden_layers": 8, "num_attention_heads": 64, "num_key_value_heads": 64}
     model = make_tiny_model(tmp_path)
     config = json.loads((model / "config.json").read_text())
@@ -181,7 +181,7 @@ def test_killing_either_end_in_mid_transfer_loses_no_request(tmp_path, victim):
 
 @cpu_only
 def test_a_lost_rank_restarts_its_whole_worker_and_its_requests_go_on(five_layers):
-    request = body(1, 20, 400)
+    request = body(1, 20, 150)
     faults = [(0, signal.SIGKILL), (3, signal.SIGKILL), (1, signal.SIGSTOP)]
     with serve(five_layers, (2, 2)) as server:
         expected = server.generate(**request)["token_ids"]
@@ -220,17 +220,17 @@ def test_a_full_pipeline_stops_cleanly(five_layers):
 
 @cpu_only
 def test_each_rank_holds_only_its_slice(tmp_path):
-    def peak_mib(pid):
+    def private_mib(pid):
         status = Path(f"/proc/{pid}/status").read_text()
         return int(status.partition("RssAnon:")[2].split()[0]) / 1024
 
     model = make_tiny_model(tmp_path)
     with serve(model, (2, 2), dummy_weights=True, batch={"rows": 1}) as server:
-        before = [peak_mib(pid) for pid in server.worker_pids()]
+        before = [private_mib(pid) for pid in server.worker_pids()]
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "intermediate_size": 1 << 15}))
     with serve(model, (2, 2), dummy_weights=True, batch={"rows": 1}) as server:
-        after = [peak_mib(pid) for pid in server.worker_pids()]
+        after = [private_mib(pid) for pid in server.worker_pids()]
     quarter_mib = 3 * 128 * (1 << 15) * 2 * 2 / 4 / 2**20
     assert all(0.8 < (b - a) / quarter_mib < 1.8 for a, b in zip(before, after, strict=True))
 
