@@ -57,29 +57,37 @@ def follow(server, case, worst):
     return errors
 
 
-def assert_accurate(model, expected, theirs, tier, layout, **config):
-    with Server(model, server_config(tier, LAYOUTS[layout], blocks=96) | config) as server:
-        results = in_parallel(lambda case: follow(server, case, theirs["worst"]), expected)
-        status = server.wait_idle()
+def assert_follows(server, expected, theirs):
+    """Returns the server's status afterwards."""
+    results = in_parallel(lambda case: follow(server, case, theirs["worst"]), expected)
     errors = [error for result in results for error in result]
     ours = sum(errors) / len(errors)
     print(f"mean error {ours:.5f}; transformers' own {theirs['mean']:.5f}")
     assert ours <= 2 * theirs["mean"]
+    return server.wait_idle()
+
+
+def assert_accurate(model, expected, theirs, tier, layout, **config):
+    with Server(model, server_config(tier, LAYOUTS[layout], blocks=96) | config) as server:
+        status = assert_follows(server, expected, theirs)
     assert [worker["backend"] for worker in status["workers"]] == [tier] * len(LAYOUTS[layout])
     if layout == "pair":
         assert status["migration"]["transport"] == ("socket" if tier == "cpu" else "nccl")
         assert status["migration"]["blocks"] >= len(expected)
 
 
-def assert_tiny_accurate(folder, name, tier, layout):
+def tiny_case(folder, name):
+    """The model, its expected results and transformers' own errors."""
     errors, *expected = cases.read_expected(name)
     for case, prompt in zip(expected, cases.tiny_prompts(), strict=True):
         case["prompt_ids"] = prompt
     model = cases.make_case(folder, name)
     saved_as = json.loads((model / "config.json").read_text())["torch_dtype"]
-    assert_accurate(
-        model, expected, errors["fp16" if saved_as == "float16" else "bf16"], tier, layout
-    )
+    return model, expected, errors["fp16" if saved_as == "float16" else "bf16"]
+
+
+def assert_tiny_accurate(folder, name, tier, layout):
+    assert_accurate(*tiny_case(folder, name), tier, layout)
 
 
 @each_setup

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-import cases
 from harness import Server, in_parallel, is_running, run_stserve, wait_until
-from test_accuracy import DEVICE, STORIES, follow
+from test_accuracy import DEVICE, STORIES, assert_follows, tiny_case
 from test_cluster import BLOCK, all_at_once, body, mixed_bodies, one_by_one, preemptions, restarts
 from tiny_model import make_tiny_model
 
@@ -24,6 +23,16 @@ PAIRS = {
     "tp1-tp2": ((1, 1), (2, 1)),
     "pp2-tp2": ((1, 2), (2, 1)),
     "tp2pp2-tp1": ((2, 2), (1, 1)),
+}
+AWKWARD = {
+    "copies of KV heads": ("plain", (4, 1), (2, 1)),
+    "one KV head": ("llama3-sharded", (2, 1), (4, 1)),
+    "biases": ("yarn-biases-fp32", (2, 2)),
+    "uneven widths and tied tables": ("linear-tied-bare", (3, 1)),
+    "a window in the second stage": ("qwen2", (1, 2)),
+    "norms of heads": ("qwen3", (2, 1)),
+    "norms after sums, and narrow tables": ("opt-350m", (2, 2)),
+    "learned positions and a fused projection": ("gpt2-bare", (2, 1)),
 }
 
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="it needs the CPU's exact results, or no GPU")
@@ -45,25 +54,12 @@ def serve(model, *layouts, cache=None, **config):
 
 def assert_accurate(model, expected, theirs, layouts):
     with serve(model, *layouts) as server:
-        results = in_parallel(lambda case: follow(server, case, theirs["worst"]), expected)
-        status = server.wait_idle()
-    errors = [error for result in results for error in result]
-    ours = sum(errors) / len(errors)
-    print(f"mean error {ours:.5f}; transformers' own {theirs['mean']:.5f}")
-    assert ours <= 2 * theirs["mean"]
+        status = assert_follows(server, expected, theirs)
     assert restarts(status) == 0
     assert [len(set(each["pids"])) for each in status["workers"]] == [a * b for a, b in layouts]
     if len(layouts) == 2:
         assert status["migration"]["transport"] == ("socket" if DEVICE == "cpu" else "nccl")
         assert status["migration"]["requests"] >= len(expected)
-
-
-def assert_tiny_model_is_accurate(folder, name, layouts):
-    errors, *expected = cases.read_expected(name)
-    for case, prompt in zip(expected, cases.tiny_prompts(), strict=True):
-        case["prompt_ids"] = prompt
-    dtype = "fp16" if cases.TINY_MODELS[name].get("dtype", "float16") == "float16" else "bf16"
-    assert_accurate(cases.make_case(folder, name), expected, errors[dtype], layouts)
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -76,21 +72,13 @@ def test_stories_models_give_their_tokens_across_layouts(test_data, name, pair):
 
 @pytest.mark.parametrize("pair", PAIRS)
 def test_a_tiny_model_gives_its_tokens_across_layouts(tmp_path, pair):
-    assert_tiny_model_is_accurate(tmp_path, "plain", PAIRS[pair])
+    assert_accurate(*tiny_case(tmp_path, "plain"), PAIRS[pair])
 
 
-@pytest.mark.parametrize(
-    ("name", "layouts"),
-    [
-        ("plain", [(4, 1), (2, 1)]),
-        ("llama3-sharded", [(2, 1), (4, 1)]),
-        ("yarn-biases-fp32", [(2, 2)]),
-        ("linear-tied-bare", [(3, 1)]),
-    ],
-    ids=["copies of KV heads", "one KV head", "biases", "uneven widths and tied tables"],
-)
-def test_awkward_shapes_agree_with_transformers(tmp_path, name, layouts):
-    assert_tiny_model_is_accurate(tmp_path, name, layouts)
+@pytest.mark.parametrize("shape", AWKWARD)
+def test_awkward_shapes_agree_with_transformers(tmp_path, shape):
+    name, *layouts = AWKWARD[shape]
+    assert_accurate(*tiny_case(tmp_path, name), layouts)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +103,24 @@ def test_only_tensor_parallelism_changes_a_bit(five_layers, alone, layouts, host
     assert preemptions(status) > 0
     assert (status["workers"][0]["host_blocks"]["restored"] > 0) == (host_gib > 0)
     assert restarts(status) == 0
+
+
+@cpu_only
+def test_constraints_and_prompt_scores_work_in_a_pipeline(five_layers):
+    asked = {"max_tokens": 20, "logprobs": 1}
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2}
+    bodies = [
+        {**asked, "prompt": "one two three" * seed, "seed": seed, **more}
+        for seed in range(1, 5)
+        for more in ({"echo": True}, {"guided_json": schema})
+    ]
+
+    def choices(layout):
+        with serve(five_layers, layout, batch={"rows": 8, "sequences": 4}) as server:
+            replies = in_parallel(lambda fields: server.post("/v1/completions", fields), bodies)
+        return [reply.json()["choices"] for reply in replies]
+
+    assert choices((2, 3)) == choices((2, 1))
 
 
 @cpu_only
