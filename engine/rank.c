@@ -61,7 +61,8 @@ static st_device *open_device(const st_rank *rank, const st_config *config, int3
     if (ordinal != ST_DEVICE_CPU)
         return st_cuda_open((st_cuda_options){.dtype = dtype,
                                               .ordinal = ordinal,
-                                              .portable = config->cuda.portable},
+                                              .portable = config->cuda.portable,
+                                              .migrates = others.migrates},
                             error);
     /* Each pool may use every core, since a lone request keeps only one of the two busy. */
     uint32_t threads = config->cpu.threads

@@ -197,6 +197,7 @@ typedef struct {
     st_dtype dtype;
     int ordinal;
     bool portable; /* leave the sm90 tier unused */
+    bool migrates; /* leave room for a link, which would make a persistent kernel take two turns */
 } st_cuda_options;
 
 st_device *st_cpu_open(st_cpu_options options, st_error *error);

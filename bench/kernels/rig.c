@@ -81,7 +81,8 @@ static void create_weights(rig *r) {
 rig *rig_create(const rig_shape *shape, bool portable) {
     rig *r = st_alloc(1, sizeof *r);
     r->shape = shape;
-    r->device = need(r, st_cuda_open((st_cuda_options){shape->dtype, 0, portable}, &r->error));
+    r->device =
+        need(r, st_cuda_open((st_cuda_options){shape->dtype, 0, portable, false}, &r->error));
     r->kernels = r->device->kernels;
     r->noise = need(r, r->kernels->host_alloc(r->device, NOISE_BYTES, &r->error));
     for (size_t i = 0; i < NOISE_BYTES / sizeof *r->noise; i++)

@@ -242,6 +242,7 @@ static bool set_up(Device *device, const st_cuda_options &options, st_error *err
     device->ordinal = options.ordinal;
     device->dtype = options.dtype;
     device->multiprocessors = card.multiProcessorCount;
+    device->persistent_blocks = card.multiProcessorCount - (options.migrates ? MAX_NCCL_BLOCKS : 0);
     device->shared_bytes = card.sharedMemPerBlockOptin;
     device->l2_bytes = card.l2CacheSize;
     // Overlapped launches are safe only if the kernels that both tiers share have their waits.

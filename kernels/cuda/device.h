@@ -16,13 +16,14 @@ struct Blas;
 struct Device : st_device {
     int ordinal;
     int multiprocessors;
-    int architecture;    /* that the portable kernels were compiled for: 80 is sm_80 */
-    size_t shared_bytes; /* the most that one block may have */
+    int persistent_blocks; /* for a kernel whose blocks keep a multiprocessor each to its end */
+    int architecture;      /* that the portable kernels were compiled for: 80 is sm_80 */
+    size_t shared_bytes;   /* the most that one block may have */
     size_t l2_bytes;
     bool sm90; /* the tuned tier is in use */
     cudaStream_t stream;
     Blas *blas;
-    char *upload_staging; /* pinned, once weights have needed it */
+    char *upload_staging;  /* pinned, once weights have needed it */
     bool after_collective; /* the last work queued was no kernel of ours, so is not overlapped */
     bool failed;
     st_error failure;

@@ -28,7 +28,6 @@ namespace {
 
 constexpr size_t STAGING_BYTES = 64 << 20;
 constexpr uint64_t COMMUNICATOR_BYTES = 512 << 20; // NCCL's buffers and kernels, generously
-constexpr int MAX_NCCL_BLOCKS = 4;
 constexpr unsigned COPY_BLOCKS = 128, COPY_THREADS = 256;
 constexpr uint32_t PIECE_BLOCKS = 256; // their ids travel as a kernel's argument
 constexpr timespec POLL_INTERVAL = {0, 50000};

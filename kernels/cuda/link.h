@@ -5,6 +5,8 @@
 
 namespace st {
 
+constexpr int MAX_NCCL_BLOCKS = 4; /* of a link's kernel, each of which holds a multiprocessor */
+
 extern const st_link_calls NCCL_LINK;
 
 } // namespace st

@@ -28,7 +28,8 @@ static bool open_gpu(rig *r, back_end kind) {
     st_error error;
     if (st_cuda_count(&error) == 0)
         cr_skip_test("needs a GPU: %s", error.message);
-    st_device *gpu = st_cuda_open((st_cuda_options){r->dtype, 0, kind == CUDA_PORTABLE}, &error);
+    st_device *gpu =
+        st_cuda_open((st_cuda_options){r->dtype, 0, kind == CUDA_PORTABLE, false}, &error);
     if (!gpu && r->dtype == ST_DTYPE_BF16 && strstr(error.message, "bf16 needs compute capability"))
         return false;
     cr_assert_not_null(gpu, "%s", error.message);

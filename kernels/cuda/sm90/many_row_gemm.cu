@@ -247,7 +247,7 @@ void launch_for(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                        rows,
                        step->norm_factors};
     uint32_t clusters =
-        min(problem.grid.down * problem.grid.across, device->multiprocessors / CLUSTER);
+        min(problem.grid.down * problem.grid.across, device->persistent_blocks / CLUSTER);
     launch(device,
            {"sm90 many_row_gemm", clusters * CLUSTER, THREADS, sizeof(Shared<HALF>), CLUSTER},
            ST_KERNEL_FOR(device, many_row_kernel, KIND, HALF), problem);
@@ -258,7 +258,7 @@ double fill(const Device *device, const Epilogue &epilogue, uint32_t rows, int h
     if (epilogue.features % (2 * half) != 0)
         return 0;
     Grid grid(epilogue, rows, half);
-    uint32_t clusters = device->multiprocessors / CLUSTER;
+    uint32_t clusters = device->persistent_blocks / CLUSTER;
     return static_cast<double>(ST_CEIL_DIV(rows, ROWS) * grid.across) /
            (ST_ROUND_UP(grid.down * grid.across, clusters) * CLUSTER);
 }

@@ -304,7 +304,7 @@ template <int DIM> void launch_for(Device *device, const Attention &a) {
         tensor_map(device, a.cache.data, DIM, {{cache_rows(a.cache), DIM, a.cache.block_tokens}}),
         section_heads(device, a)};
     launch(device,
-           {"sm90 prefill_attention", min(jobs, device->multiprocessors), THREADS,
+           {"sm90 prefill_attention", min(jobs, device->persistent_blocks), THREADS,
             sizeof(Shared<DIM>)},
            ST_KERNEL_FOR(device, prefill_attention, DIM), problem, a);
 }
