@@ -33,6 +33,32 @@ static bool add_text(st_compiler *compiler, st_node_kind kind, const st_json *va
     return st_compiler_add(compiler, node, index);
 }
 
+static bool are_all_texts(const st_json *first) {
+    for (const st_json *part = first; part; part = st_json_next(part)) {
+        st_str kind = {0};
+        if (!st_json_string(st_json_first(part), &kind) || !st_str_is(kind, "text") ||
+            st_json_type_of(st_json_next(st_json_first(part))) != ST_JSON_STRING)
+            return false;
+    }
+    return true;
+}
+
+/* A choice of texts is one node, and so one reading however many they are. */
+static bool add_texts(st_compiler *compiler, const st_json *first, uint32_t *index) {
+    st_grammar *grammar = compiler->grammar;
+    size_t first_literal = grammar->literals.count;
+    for (const st_json *part = first; part; part = st_json_next(part)) {
+        size_t start = grammar->text.length;
+        st_str text = {0};
+        st_json_string(st_json_next(st_json_first(part)), &text);
+        st_buf_append_str(&grammar->text, text);
+        st_compiler_end_literal(compiler, start, 0);
+    }
+    st_node node = {.kind = ST_NODE_TEXT,
+                    .literals = st_compiler_sort_literals(compiler, first_literal)};
+    return st_compiler_add(compiler, node, index);
+}
+
 static bool add_token(st_compiler *compiler, const st_json *value, uint32_t *index) {
     st_grammar *grammar = compiler->grammar;
     int64_t token = 0;
@@ -106,7 +132,7 @@ static bool add_part(st_compiler *compiler, const st_json *part, uint32_t *index
     if (st_str_is(kind, "space"))
         return st_compiler_add(compiler, (st_node){.kind = ST_NODE_SPACE}, index);
     if (st_str_is(kind, "choice"))
-        return add_group(compiler, ST_NODE_CHOICE, first, index);
+        return are_all_texts(first) ? add_texts(compiler, first, index) : add_group(compiler, ST_NODE_CHOICE, first, index);
     if (st_str_is(kind, "sequence"))
         return add_group(compiler, ST_NODE_SEQUENCE, first, index);
     if (!st_str_is(kind, "optional") && !st_str_is(kind, "repeat"))

@@ -255,6 +255,7 @@ ONE_CALL = '<call>{"n":true}</call>'
             ["", "a <cal", ONE_CALL, "so <" + ONE_CALL],
             ["<call>", "<call>x", ONE_CALL + "."],
         ),
+        (["choice", *(["text", str(i)] for i in range(999))], ["9", "99", "998"], ["", "999"]),
         (["sequence", ["without", ""], ["repeat", ["optional", ["text", ""]]]], ["", "any"], []),
     ],
 )

@@ -1,0 +1,13 @@
+"""Writes frames' contents into the folder named: each type, followed by zeros of every length, among
+which is the shortest message of that type; and the same after the start of a sound submission."""
+
+import struct
+import sys
+from pathlib import Path
+
+TYPES, LONGEST, SUBMIT = 16, 260, 5
+ONE_TOKEN_PROMPT = bytes([SUBMIT]) + bytes(28) + struct.pack("<IiII", 1, 7, 1, 4)
+
+for index, start in enumerate([*(bytes([kind]) for kind in range(TYPES)), ONE_TOKEN_PROMPT]):
+    for zeros in range(LONGEST):
+        (Path(sys.argv[1]) / f"seed-{index}-{zeros}").write_bytes(start + bytes(zeros))
