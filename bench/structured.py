@@ -43,7 +43,9 @@ SCHEMAS = {
 }
 
 
-def seconds(address: Address, prompts: list[list[int]], tokens: int, schema: Schema | None) -> float:
+def seconds(
+    address: Address, prompts: list[list[int]], tokens: int, schema: Schema | None
+) -> float:
     """Each call has its own seed and its own schema's title, so it starts with no mask known."""
     seed = next(SEEDS)
     body = {"prompt": prompts, "max_tokens": tokens, "seed": seed, "ignore_eos": True}

@@ -132,7 +132,8 @@ static bool add_part(st_compiler *compiler, const st_json *part, uint32_t *index
     if (st_str_is(kind, "space"))
         return st_compiler_add(compiler, (st_node){.kind = ST_NODE_SPACE}, index);
     if (st_str_is(kind, "choice"))
-        return are_all_texts(first) ? add_texts(compiler, first, index) : add_group(compiler, ST_NODE_CHOICE, first, index);
+        return are_all_texts(first) ? add_texts(compiler, first, index)
+                                    : add_group(compiler, ST_NODE_CHOICE, first, index);
     if (st_str_is(kind, "sequence"))
         return add_group(compiler, ST_NODE_SEQUENCE, first, index);
     if (!st_str_is(kind, "optional") && !st_str_is(kind, "repeat"))

@@ -19,7 +19,9 @@ from tiny_model import EOS_TOKEN
 
 DEVICE = os.environ.get("ST_TEST_DEVICE", "cpu")
 SEEDS = 20
-LONG = array(record(n=integer(minimum=0, maximum=99), s=string(maxLength=3)), minItems=25, maxItems=25)
+LONG = array(
+    record(n=integer(minimum=0, maximum=99), s=string(maxLength=3)), minItems=25, maxItems=25
+)
 
 
 def cluster(model, *roles, blocks=512, **config):

@@ -1,6 +1,6 @@
 /* Reads the input as a frame's contents, for each protocol in wire/. Whatever is accepted must be
- * written back as the same bytes, however it was cut up on the way in. The input itself is also read
- * as a stream, which tries the framing. */
+ * written back as the same bytes, however it was cut up on the way in. The input itself is also
+ * read as a stream, which tries the framing. */
 #include "tests/fuzz/fuzz.h"
 #include "wire/peer.h"
 #include "wire/rank_messages.h"

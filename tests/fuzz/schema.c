@@ -1,6 +1,6 @@
 /* Compiles the input as a constraint, or as a schema if it starts with a brace. Then it follows
- * masks through the grammar: each must agree with the matcher, none may be empty before the text can
- * end, and a schema's text must be JSON. */
+ * masks through the grammar: each must agree with the matcher, none may be empty before the text
+ * can end, and a schema's text must be JSON. */
 #include <stdlib.h>
 
 #include "base/random.h"
@@ -9,8 +9,8 @@
 
 enum { BYTES = 256, STEPS = 48 };
 
-static const char *const WORDS[] = {"",     "\":", "\",\"", "\"}",  "{\"",  "[[", "]}",   "\"]",
-                                    "null", "ab",  "ab",    "\\u",  "d83d", "10", ",\n ", "é",
+static const char *const WORDS[] = {"",     "\":", "\",\"", "\"}",  "{\"",  "[[", "]}",      "\"]",
+                                    "null", "ab",  "ab",    "\\u",  "d83d", "10", ",\n ",    "é",
                                     "\\n",  "0.",  "</",    "abcd", "e-",   "}}", "\xF0\x9F"};
 
 enum { VOCABULARY = BYTES + ST_COUNT(WORDS) };
@@ -64,7 +64,8 @@ static void follow(const st_grammar *grammar, uint64_t seed, bool is_schema) {
     }
     if (is_schema && st_matcher_can_end(&matcher)) {
         st_error error;
-        st_json *value = st_json_parse(st_buf_str(&text), (st_json_options){.max_depth = 256}, &error);
+        st_json *value =
+            st_json_parse(st_buf_str(&text), (st_json_options){.max_depth = 256}, &error);
         ST_ASSERT(value);
         st_json_free(value);
     }

@@ -168,7 +168,8 @@ static void with_table(rig *r, uint32_t vocabulary, uint32_t rows, void (*check)
     t.logits = st_alloc(count, sizeof(float));
     t.sampler = kernels->sampler_create(device, rows, vocabulary, &error);
     t.on_device = kernels->alloc(device, count * sizeof(float), &error);
-    t.masks = kernels->host_alloc(device, rows * sizeof(uint32_t) * ST_CEIL_DIV(vocabulary, 32), &error);
+    t.masks =
+        kernels->host_alloc(device, rows * sizeof(uint32_t) * ST_CEIL_DIV(vocabulary, 32), &error);
     t.results = kernels->host_alloc(device, rows * sizeof *t.results, &error);
     cr_assert(t.sampler && t.on_device && t.masks && t.results, "%s", error.message);
     for (size_t i = 0; i < count; i++)
