@@ -5,13 +5,14 @@
 
 #include "base/utf8.h"
 
-enum { MAX_PLAIN_LENGTH = 128, NO_TOKEN = -1 };
+enum { MAX_PLAIN_LENGTH = 128, MAX_STATES = 1024, MAX_KEPT_FRAMES = 4096 };
+enum { UNNUMBERED, DEAD, FIRST_STATE };
 
 /* Nodes lie in the order of a walk, each before its children. Two tokens with the same bytes end in
  * two siblings. */
 typedef struct {
-    uint32_t past; /* the next node that is not beneath it */
-    int32_t token; /* that ends here */
+    uint32_t past;                 /* the next node that is not beneath it */
+    uint32_t token : 31, ends : 1; /* the token ends here, or else further down */
     uint32_t depth : 24, byte : 8;
 } trie_node;
 
@@ -28,7 +29,7 @@ struct st_token_index {
 typedef struct {
     uint64_t head; /* its first bytes, in sorting order */
     st_str bytes;
-    int32_t token;
+    uint32_t token;
 } entry;
 
 static void set_bit(uint32_t *mask, uint32_t token) {
@@ -52,7 +53,7 @@ static entry make_entry(st_str bytes, uint32_t token) {
     uint64_t head = 0;
     for (size_t i = 0; i < sizeof head; i++)
         head = head << 8 | (i < bytes.length ? (uint8_t)bytes.data[i] : 0);
-    return (entry){head, bytes, (int32_t)token};
+    return (entry){head, bytes, token};
 }
 
 static int compare_entries(const void *a, const void *b) {
@@ -77,10 +78,10 @@ static trie build_trie(entry *entries, size_t count, size_t longest) {
             nodes.items[path[at]].past = (uint32_t)nodes.count;
         for (size_t at = shared; at < bytes.length; at++) {
             path[at] = (uint32_t)nodes.count;
-            ST_PUSH(&nodes,
-                    (trie_node){.token = at + 1 == bytes.length ? entries[i].token : NO_TOKEN,
-                                .depth = (uint32_t)at,
-                                .byte = (uint8_t)bytes.data[at]});
+            ST_PUSH(&nodes, (trie_node){.token = entries[i].token,
+                                        .ends = at + 1 == bytes.length,
+                                        .depth = (uint32_t)at,
+                                        .byte = (uint8_t)bytes.data[at]});
         }
         last = bytes;
     }
@@ -121,49 +122,102 @@ void st_token_index_free(st_token_index *index) {
     free(index);
 }
 
-/* The machine after some bytes of a token. */
+/* The machine after some bytes of a token. Many tokens lead through the same few states, so the
+ * first that are met are numbered, and each is stepped only once for each byte. */
 typedef struct {
-    st_node_range readings;
-    size_t reading_count, stack_count;
+    uint32_t state; /* or UNNUMBERED, and then its readings are the machine's from `first` on */
+    uint32_t first, reading_count, stack_count;
 } level;
+
+typedef struct {
+    uint16_t next[UINT8_MAX + 1]; /* a state, DEAD or UNNUMBERED */
+} moves;
+
+typedef struct {
+    st_machine *machine;
+    level *levels;
+    st_interner states; /* their readings, from FIRST_STATE on */
+    ST_VECTOR(moves) moves;
+    size_t kept_stacks; /* numbered states rest on these, so going back leaves them */
+} walker;
+
+static uint32_t number_state(walker *w, st_node_range range) {
+    const st_frame *readings = w->machine->readings.items + range.first;
+    if (range.count == 0)
+        return DEAD;
+    if (w->moves.count >= MAX_STATES ||
+        w->machine->stacks.count > w->levels[0].stack_count + MAX_KEPT_FRAMES)
+        return UNNUMBERED;
+    w->kept_stacks = w->machine->stacks.count;
+    uint32_t number = st_intern(&w->states, readings, range.count * sizeof *readings);
+    if (number == w->moves.count)
+        ST_PUSH(&w->moves, (moves){0});
+    return FIRST_STATE + number;
+}
 
 static void go_back_to(st_machine *machine, const level *to) {
     machine->readings.count = to->reading_count;
     machine->stacks.count = to->stack_count;
 }
 
-/* Steps from a level. Bytes that lead from the top one back to it, as most do in free text, are
- * remembered in `loops` and need no further step. */
-static level descend(st_machine *machine, const level *top, const level *from, uint8_t byte,
-                     bool *loops) {
-    bool at_top = from->readings.first == top->readings.first;
-    if (at_top && loops[byte])
-        return *top;
-    go_back_to(machine, from);
-    st_node_range next = st_machine_step(machine, from->readings, byte);
-    const st_frame *readings = machine->readings.items;
-    if (at_top && next.count == top->readings.count &&
-        memcmp(readings + next.first, readings + top->readings.first,
-               next.count * sizeof *readings) == 0) {
-        loops[byte] = true;
-        return *top;
+static level step_from(walker *w, level from, uint8_t byte) {
+    st_machine *machine = w->machine;
+    go_back_to(machine, &from);
+    machine->stacks.count = ST_MAX(machine->stacks.count, w->kept_stacks);
+    uint32_t first = from.first;
+    if (from.state != UNNUMBERED) {
+        st_str stored = st_interned(&w->states, from.state - FIRST_STATE);
+        first = from.reading_count;
+        machine->readings.count += stored.length / sizeof(st_frame);
+        machine->readings.items = st_grow(machine->readings.items, &machine->readings.capacity,
+                                          machine->readings.count, sizeof(st_frame));
+        memcpy(machine->readings.items + first, stored.data, stored.length);
     }
-    return (level){next, machine->readings.count, machine->stacks.count};
+    st_node_range readings = {first, (uint32_t)machine->readings.count - first};
+    readings = st_machine_step(machine, readings, byte);
+    uint32_t state = number_state(w, readings);
+    if (from.state != UNNUMBERED)
+        w->moves.items[from.state - FIRST_STATE].next[byte] = (uint16_t)state;
+    return (level){state, readings.first, (uint32_t)machine->readings.count,
+                   (uint32_t)machine->stacks.count};
 }
 
-static void walk(const trie *nodes, st_machine *machine, st_node_range readings, level *levels,
-                 uint32_t *mask) {
-    bool loops[UINT8_MAX + 1] = {0};
-    levels[0] = (level){readings, machine->readings.count, machine->stacks.count};
-    for (size_t at = 0; readings.count > 0 && at < nodes->count;) {
+static void walk(walker *w, const trie *nodes, st_node_range readings, uint32_t *mask) {
+    st_machine *machine = w->machine;
+    level *levels = w->levels;
+    levels[0] = (level){.reading_count = (uint32_t)machine->readings.count,
+                        .stack_count = (uint32_t)machine->stacks.count};
+    levels[0].state = number_state(w, readings);
+    for (size_t at = 0; at < nodes->count;) {
         trie_node node = nodes->items[at];
-        level *next = &levels[node.depth + 1];
-        *next = descend(machine, levels, &levels[node.depth], node.byte, loops);
-        if (next->readings.count > 0 && node.token != NO_TOKEN)
-            set_bit(mask, (uint32_t)node.token);
-        at = next->readings.count > 0 ? at + 1 : node.past;
+        level here = levels[node.depth];
+        uint32_t known = here.state == UNNUMBERED
+                             ? UNNUMBERED
+                             : w->moves.items[here.state - FIRST_STATE].next[node.byte];
+        if (known == UNNUMBERED)
+            here = step_from(w, here, node.byte);
+        else
+            here.state = known;
+        if (here.state == DEAD) {
+            at = node.past;
+            continue;
+        }
+        levels[node.depth + 1] = here;
+        mask[node.token / 32] |= (uint32_t)node.ends << node.token % 32;
+        at++;
     }
     go_back_to(machine, &levels[0]);
+}
+
+static void add_allowed(const st_token_index *index, const trie *nodes, st_machine *machine,
+                        st_node_range readings, uint32_t *mask) {
+    if (readings.count == 0)
+        return;
+    walker w = {.machine = machine, .levels = st_alloc(index->longest + 1, sizeof(level))};
+    walk(&w, nodes, readings, mask);
+    st_interner_free(&w.states);
+    free(w.moves.items);
+    free(w.levels);
 }
 
 void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint32_t *mask) {
@@ -174,11 +228,9 @@ void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint3
         room = ST_MAX(room, st_machine_free_room(machine, &machine->readings.items[i]));
     memcpy(mask, index->plain_masks + ST_MIN(room, MAX_PLAIN_LENGTH) * words, words * sizeof *mask);
 
-    level *levels = st_alloc(index->longest + 1, sizeof *levels);
-    walk(&index->others, machine, matcher->in_strings, levels, mask);
-    walk(&index->others, machine, matcher->others, levels, mask);
-    walk(&index->plain, machine, matcher->others, levels, mask);
-    free(levels);
+    add_allowed(index, &index->others, machine, matcher->in_strings, mask);
+    add_allowed(index, &index->others, machine, matcher->others, mask);
+    add_allowed(index, &index->plain, machine, matcher->others, mask);
 
     for (size_t i = 0; i < machine->grammar->tokens.count; i++) {
         uint32_t token = (uint32_t)machine->grammar->tokens.items[i];

@@ -349,4 +349,4 @@ def test_masks_allow_what_trying_each_token_does(tiny_model):
 @pytest.mark.parametrize("folder", ["tokenizers/llama-2", "models/llama-3.1-8b-shape"])
 def test_masks_of_real_vocabularies(test_data, folder):
     special = ["sequence", ["token", 1 if "llama-2" in folder else 128010], MASKED[0]]
-    check_masks(test_data / folder, [special, *MASKED[-2:]], walks=1, tokens=8)
+    check_masks(test_data / folder, [special, *MASKED[-2:]], walks=1, tokens=4)

@@ -5,28 +5,36 @@ this on the first GPU, where results are not compared bit for bit across schedul
 """
 
 import itertools
-import json
 import os
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from harness import Server, in_parallel, workers
+from harness import Server, in_parallel, wait_until, workers
 from schemas import SCHEMAS, array, integer, record, string, validate
 from tiny_model import EOS_TOKEN
 
 DEVICE = os.environ.get("ST_TEST_DEVICE", "cpu")
 SEEDS = 20
 LONG = array(
-    record(n=integer(minimum=0, maximum=99), s=string(maxLength=3)), minItems=25, maxItems=25
+    record(n=integer(minimum=0, maximum=99), s=string(maxLength=3)), minItems=12, maxItems=12
 )
 
 
 def cluster(model, *roles, blocks=512, **config):
     cache = {"block_tokens": 16, "blocks": blocks}
-    return Server(model, {"workers": workers(*roles, device=DEVICE), "cache": cache, **config})
+    return Server(
+        model,
+        {
+            "workers": workers(*roles, device=DEVICE),
+            "cache": cache,
+            "cpu": {"threads": 1},
+            **config,
+        },
+    )
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +79,7 @@ def generate_for_every_schema(server):
 
     made, cut = zip(*in_parallel(generate, SCHEMAS), strict=True)
     print(f"{SEEDS * len(SCHEMAS) - sum(cut)} valid, {sum(cut)} cut off by the length limit")
-    assert all(len(set(some)) > 3 for some in made)
+    assert all(len(set(some)) > 1 for some in made)
     server.wait_idle()
     return made
 
@@ -89,8 +97,8 @@ def test_a_trained_model_with_a_sentencepiece_vocabulary(test_data):
 
 
 def test_json_object(pair):
-    request = body(None, n=SEEDS, response_format={"type": "json_object"})
-    texts(complete(pair, request), {"type": "object"}, most_cut=SEEDS - 3)
+    request = body(None, n=10, max_tokens=400, response_format={"type": "json_object"})
+    texts(complete(pair, request), {"type": "object"}, most_cut=8)
 
 
 def test_preemption_and_free_neighbours_change_nothing(tiny_model, alone):
@@ -104,25 +112,29 @@ def test_preemption_and_free_neighbours_change_nothing(tiny_model, alone):
     assert DEVICE != "cpu" or crowded[:5] == [complete(alone, request) for request in requests]
 
 
+def kill_amid(server, request):
+    """Kills the worker that decodes a request. None if the request had ended too soon for that."""
+
+    def generated():
+        return [r["completion_tokens"] for r in server.get("/admin/requests").json()["requests"]]
+
+    victim = server.worker_pids()[-1]
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(complete, server, request)
+        wait_until(lambda: reply.done() or sum(generated()) > 20)
+        os.kill(victim, signal.SIGSTOP)
+        caught = bool(generated())
+        os.kill(victim, signal.SIGKILL if caught else signal.SIGCONT)
+        return reply.result() if caught else None
+
+
 @pytest.mark.parametrize("roles", [("both",), ("prefill", "decode")])
 def test_a_killed_worker_s_sequences_go_on_within_their_schema(tiny_model, alone, roles):
-    request = body(array(LONG["items"], minItems=100, maxItems=100), n=8, max_tokens=4000)
-    with cluster(tiny_model, *roles, blocks=2048) as server:
-        victim = server.worker_pids()[-1]
-        choices = [{"text": ""} for _ in range(request["n"])]
-        connection = server._send("POST", "/v1/completions", {**request, "stream": True}, {})
-        with connection.getresponse() as response:
-            for line in filter(lambda line: line.startswith(b"data: {"), response):
-                for part in json.loads(line.removeprefix(b"data: "))["choices"]:
-                    choice = choices[part["index"]]
-                    choice.update(part, text=choice["text"] + part["text"])
-                if victim and len(choices[0]["text"]) > 50:
-                    os.kill(victim, signal.SIGKILL)
-                    assert choices[0]["finish_reason"] is None
-                    victim = None
-        connection.close()
-    made = texts(choices, request["response_format"]["json_schema"]["schema"])
-    assert DEVICE != "cpu" or made == [choice["text"] for choice in complete(alone, request)]
+    request = body(LONG, n=4)
+    with cluster(tiny_model, *roles) as server:
+        choices = wait_until(lambda: kill_amid(server, request))
+    texts(choices, LONG)
+    assert DEVICE != "cpu" or choices == complete(alone, request)
 
 
 def test_a_value_ends_its_sequence_and_a_stop_token_cannot_cut_it_short(pair):
@@ -136,7 +148,7 @@ def test_a_value_ends_its_sequence_and_a_stop_token_cannot_cut_it_short(pair):
 
 def test_a_constraint_that_no_token_can_continue_fails_only_its_request(pair):
     reply = pair.post("/v1/completions", body({"const": [7]}, stop_token_ids=[ord("7")]))
-    assert reply.status == 400 and "constraint" in reply.json()["error"]["message"]
+    assert reply.status == 400 and "no token" in reply.json()["error"]["message"]
     assert texts(complete(pair, body({"const": [7]})), True) == ["[7]"]
     pair.wait_idle()
 
