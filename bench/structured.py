@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 import run
-from client import Address, BenchError
+from load import Address, BenchError
 
 BATCH, BOUND, FIRST_TOKENS = 32, 1.10, 16
 SEEDS = itertools.count()
