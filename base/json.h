@@ -20,6 +20,12 @@ typedef struct {
     size_t max_elements; /* 0 means no bound */
     bool relaxed;        /* for files that people edit: comments and trailing commas */
     bool unique_keys;    /* a repeated key is an error; otherwise st_json_get finds the last */
+    /* For arrays too long to keep: each item of one that is a member named `streamed_key` goes to
+     * `take` instead of into the tree. The item is then freed, but its strings last with the tree.
+     */
+    const char *streamed_key;
+    void (*take)(void *context, const st_json *array, const st_json *item);
+    void *context;
 } st_json_options;
 
 /* A byte-order mark is skipped, and a lone surrogate becomes U+FFFD. An error gives the line and

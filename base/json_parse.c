@@ -17,6 +17,7 @@ typedef struct {
     size_t at, elements;
     char *kept; /* each string and number, decoded, at the offset where it starts in `text` */
     st_buf scratch;
+    bool streams; /* the value that comes next, if it is an array */
     st_json_options options;
     st_error *error;
 } scanner;
@@ -224,11 +225,22 @@ static bool scan_key(scanner *s, st_str *key) {
 
 static bool scan_value(scanner *s, uint32_t depth, cJSON **node);
 
+static bool stream_item(scanner *s, uint32_t depth, const cJSON *array) {
+    cJSON *item = NULL;
+    s->streams = false;
+    bool ok = scan_value(s, depth, &item);
+    if (ok)
+        s->options.take(s->options.context, array, item);
+    cJSON_Delete(item);
+    return ok;
+}
+
 static bool scan_member(scanner *s, uint32_t depth, cJSON *container) {
     st_str key = {0};
     cJSON *member = NULL;
     if (cJSON_IsObject(container) && !scan_key(s, &key))
         return false;
+    s->streams = key.data && s->options.streamed_key && st_str_is(key, s->options.streamed_key);
     bool ok = scan_value(s, depth, &member);
     if (!member)
         return false;
@@ -242,6 +254,7 @@ static bool scan_member(scanner *s, uint32_t depth, cJSON *container) {
 
 static bool scan_members(scanner *s, uint32_t depth, cJSON *container) {
     bool object = cJSON_IsObject(container);
+    bool streamed = s->streams && !object;
     char close = object ? '}' : ']';
     if (depth > s->options.max_depth)
         return st_fail(s->error, "values are nested more than %u deep", s->options.max_depth);
@@ -250,7 +263,8 @@ static bool scan_members(scanner *s, uint32_t depth, cJSON *container) {
             return false;
         if ((first || s->options.relaxed) && take(s, close))
             break;
-        if (!scan_member(s, depth, container) || !skip_blanks(s))
+        if (!(streamed ? stream_item(s, depth, container) : scan_member(s, depth, container)) ||
+            !skip_blanks(s))
             return false;
         if (take(s, close))
             break;

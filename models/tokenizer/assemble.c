@@ -266,21 +266,17 @@ static bool read_files(assembly *a, const char *folder, st_buf *merges, st_error
     return ok;
 }
 
-st_json *st_tokenizer_assemble(const char *folder, st_error *error) {
+bool st_tokenizer_assemble(st_buf *json, const char *folder, st_error *error) {
     assembly a = {0};
     st_buf merges = {0};
-    st_json *root = NULL;
-    if (read_files(&a, folder, &merges, error)) {
-        if (write_all(&a, st_buf_str(&merges), error))
-            root = st_json_parse(st_buf_str(&a.out), (st_json_options){0}, error);
-        if (!root)
-            st_error_prefix(error, "%s", folder);
-    }
+    bool ok = read_files(&a, folder, &merges, error);
+    if (ok && !write_all(&a, st_buf_str(&merges), error))
+        ok = st_fail(error, "%s: %s", folder, error->message);
+    *json = a.out;
     for (size_t i = 0; i < FILES; i++)
         st_json_free(a.files[i]);
     st_vocabulary_free(&a.vocabulary);
     free(a.added.items);
-    st_buf_free(&a.out);
     st_buf_free(&merges);
-    return root;
+    return ok;
 }

@@ -2,6 +2,7 @@
  * merges.txt and the settings beside them. */
 #pragma once
 
-#include "base/json.h"
+#include "base/text.h"
 
-st_json *st_tokenizer_assemble(const char *folder, st_error *error);
+/* Fills `json`, which the caller frees whatever the outcome. */
+bool st_tokenizer_assemble(st_buf *json, const char *folder, st_error *error);

@@ -40,9 +40,13 @@ struct st_bpe {
     bool fuse_unknown, whole_words;
 };
 
-static merge_rule *find_rule(const st_bpe *bpe, int32_t left, int32_t right) {
+static size_t first_slot(const st_bpe *bpe, int32_t left, int32_t right) {
     uint64_t pair = (uint64_t)left << 22 | (uint64_t)right;
-    for (size_t at = pair * 0x9E3779B97F4A7C15ULL >> 36;; at++) {
+    return pair * 0x9E3779B97F4A7C15ULL >> 36 & bpe->rule_mask;
+}
+
+static merge_rule *find_rule(const st_bpe *bpe, int32_t left, int32_t right) {
+    for (size_t at = first_slot(bpe, left, right);; at++) {
         merge_rule *rule = &bpe->rules[at & bpe->rule_mask];
         if (!rule->rank || (rule->left == left && rule->right == right))
             return rule;
@@ -203,33 +207,69 @@ static bool split_merge(const st_json *merge, st_str *left, st_str *right) {
     return true;
 }
 
-static bool add_rule(st_bpe *bpe, const st_json *merge, uint32_t rank, st_buf *joined) {
+void st_merge_list_take(void *context, const st_json *array, const st_json *merge) {
+    st_merge_list *list = context;
     st_str left, right;
     if (!split_merge(merge, &left, &right) || !left.length || !right.length)
-        return false;
+        left = right = ST_STR("");
+    ST_PUSH(&list->halves, left);
+    ST_PUSH(&list->halves, right);
+    list->several_arrays = list->several_arrays || (list->array && list->array != array);
+    list->array = array;
+}
+
+/* Reading merges waits on memory, so they are looked up, and then entered, a batch at a time. */
+enum { BATCH = ST_FIND_AT_ONCE / 3 };
+
+/* A merge that is not one gives a rule with a token of ST_NO_TOKEN. */
+static void look_up_rules(const st_bpe *bpe, const st_str *halves, size_t count, merge_rule *rules,
+                          st_buf *joined) {
+    st_str spellings[3 * BATCH];
     st_buf_clear(joined);
-    st_buf_append_str(joined, left);
-    st_buf_append_str(joined, right);
-    merge_rule rule = {st_vocabulary_find(&bpe->vocabulary, left),
-                       st_vocabulary_find(&bpe->vocabulary, right),
-                       st_vocabulary_find(&bpe->vocabulary, st_buf_str(joined)), rank};
+    for (size_t i = 0; i < 2 * count; i++)
+        st_buf_append_str(joined, halves[i]);
+    for (size_t i = 0, at = 0; i < count; i++) {
+        st_str left = spellings[3 * i] = halves[2 * i],
+               right = spellings[3 * i + 1] = halves[2 * i + 1];
+        spellings[3 * i + 2] = (st_str){joined->data + at, left.length + right.length};
+        at += left.length + right.length;
+    }
+    int32_t tokens[3 * BATCH];
+    st_vocabulary_find_all(&bpe->vocabulary, spellings, 3 * count, tokens);
+    for (size_t i = 0; i < count; i++) {
+        int32_t merged = halves[2 * i].length ? tokens[3 * i + 2] : ST_NO_TOKEN;
+        rules[i] = (merge_rule){tokens[3 * i], tokens[3 * i + 1], merged, 0};
+        __builtin_prefetch(&bpe->rules[first_slot(bpe, rules[i].left, rules[i].right)]);
+    }
+}
+
+static bool add_rule(st_bpe *bpe, merge_rule rule, uint32_t rank) {
     if (rule.left == ST_NO_TOKEN || rule.right == ST_NO_TOKEN || rule.merged == ST_NO_TOKEN)
         return false;
+    rule.rank = rank;
     *find_rule(bpe, rule.left, rule.right) = rule;
     size_t bit = junction(bpe, rule.left, rule.right);
     bpe->joinable[bit / 8] |= 1U << bit % 8;
     return true;
 }
 
-static void read_merges(st_bpe *bpe, st_fields *model) {
-    const st_json *merges = st_fields_require(model, "merges", ST_JSON_ARRAY);
-    bpe->rule_mask = st_table_slots(st_json_count(merges)) - 1;
+static void read_merges(st_bpe *bpe, st_fields *model, const st_merge_list *merges) {
+    const st_json *array = st_fields_require(model, "merges", ST_JSON_ARRAY);
+    if (merges->several_arrays || (merges->array && merges->array != array))
+        st_fields_fail(model, "the file must have one list of merges, which is the model's");
+    size_t total = merges->halves.count / 2;
+    bpe->rule_mask = st_table_slots(total) - 1;
     bpe->rules = st_alloc(bpe->rule_mask + 1, sizeof *bpe->rules);
     st_buf joined = {0};
-    uint32_t rank = 0;
-    ST_JSON_FOREACH (merge, merges)
-        if (!add_rule(bpe, merge, ++rank, &joined))
-            st_fields_fail(model, "merges[%u] does not join two tokens into a third", rank - 1);
+    for (size_t first = 0; first < total; first += BATCH) {
+        merge_rule rules[BATCH];
+        size_t count = ST_MIN(total - first, BATCH);
+        look_up_rules(bpe, merges->halves.items + 2 * first, count, rules, &joined);
+        for (size_t i = 0; i < count; i++)
+            if (!add_rule(bpe, rules[i], (uint32_t)(first + i + 1)))
+                st_fields_fail(model, "merges[%zu] does not join two tokens into a third",
+                               first + i);
+    }
     st_buf_free(&joined);
 }
 
@@ -268,13 +308,13 @@ static void read_options(st_bpe *bpe, st_fields *model) {
     bpe->whole_words = st_fields_flag(model, "ignore_merges", false);
 }
 
-st_bpe *st_bpe_read(st_fields *model) {
+st_bpe *st_bpe_read(st_fields *model, const st_merge_list *merges) {
     st_bpe *bpe = st_alloc(1, sizeof *bpe);
     read_options(bpe, model);
     st_vocabulary_read(&bpe->vocabulary, st_fields_require(model, "vocab", ST_JSON_OBJECT), model);
     if (!model->failed) {
         find_edges(bpe);
-        read_merges(bpe, model);
+        read_merges(bpe, model, merges);
         find_characters(bpe, model);
     }
     return bpe;

@@ -12,8 +12,18 @@ typedef struct {
     ST_VECTOR(uint64_t) heap;
 } st_bpe_scratch;
 
+/* The merges, which are most of a tokenizer.json, taken as it is parsed. Zero-initialise it. */
+typedef struct {
+    ST_VECTOR(st_str) halves; /* two for each; empty for what is not a merge */
+    const st_json *array;
+    bool several_arrays;
+} st_merge_list;
+
+/* A `take` for st_json_options, whose context is the list. */
+void st_merge_list_take(void *context, const st_json *array, const st_json *merge);
+
 /* Reads tokenizer.json's "model". The result is only fit to be freed if `model` has failed. */
-st_bpe *st_bpe_read(st_fields *model);
+st_bpe *st_bpe_read(st_fields *model, const st_merge_list *merges);
 void st_bpe_free(st_bpe *bpe);
 const st_vocabulary *st_bpe_vocabulary(const st_bpe *bpe);
 

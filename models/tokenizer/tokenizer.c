@@ -14,6 +14,8 @@
 #include "models/tokenizer/decoder.h"
 #include "models/tokenizer/pipeline.h"
 
+enum { MAX_FILE_BYTES = 256 << 20 };
+
 struct st_tokenizer {
     st_added_set raw_added, normalized_added;
     st_pipeline normalizer, pre_tokenizer;
@@ -223,13 +225,13 @@ static void read_byte_level(void *target, st_fields *component) {
     (void)component;
 }
 
-static void read_file(st_tokenizer *tokenizer, st_fields *file) {
+static void read_file(st_tokenizer *tokenizer, st_fields *file, const st_merge_list *merges) {
     static const st_component TYPES[] = {{"ByteLevel", read_byte_level},
                                          {"TemplateProcessing", read_template}};
     static const st_component_kind KIND = {"post_processor", "processors", TYPES, ST_COUNT(TYPES)};
     st_error mistake;
     st_fields model = {st_fields_require(file, "model", ST_JSON_OBJECT), &mistake, false};
-    tokenizer->bpe = st_bpe_read(&model);
+    tokenizer->bpe = st_bpe_read(&model, merges);
     if (model.failed)
         st_fields_fail(file, "model: %s", mistake.message);
     st_normalizer_read(&tokenizer->normalizer, file);
@@ -241,10 +243,19 @@ static void read_file(st_tokenizer *tokenizer, st_fields *file) {
     st_components_read(&KIND, file, tokenizer);
 }
 
-st_tokenizer *st_tokenizer_read(const st_json *root, st_error *error) {
+st_tokenizer *st_tokenizer_parse(st_str json, st_error *error) {
+    st_merge_list merges = {0};
+    st_json_options options = {
+        .streamed_key = "merges", .take = st_merge_list_take, .context = &merges};
+    st_json *root = st_json_parse(json, options, error);
     st_tokenizer *tokenizer = st_alloc(1, sizeof *tokenizer);
-    st_fields file = {root, error, false};
-    read_file(tokenizer, &file);
+    st_fields file = {root, error, !root};
+    if (root)
+        read_file(tokenizer, &file, &merges);
+    else
+        st_error_set(error, "%s; mend the file or download it again", error->message);
+    st_json_free(root);
+    free(merges.halves.items);
     if (!file.failed)
         return tokenizer;
     st_tokenizer_free(tokenizer);
@@ -262,15 +273,18 @@ st_tokenizer *st_tokenizer_load(const char *folder, st_error *error) {
         return NULL;
     }
     bool whole = st_folder_has(folder, NAME);
-    st_json *root =
-        whole ? st_folder_read_json(folder, NAME, error) : st_tokenizer_assemble(folder, error);
-    if (!root)
-        return NULL;
-    st_tokenizer *tokenizer = st_tokenizer_read(root, error);
-    if (!tokenizer)
-        st_error_prefix(error, "%s/%s", folder, whole ? NAME : "vocab.json and merges.txt");
-    st_json_free(root);
-    malloc_trim(0); /* the tree was several times the size of all that is kept */
+    char *path = st_format("%s/%s", folder, whole ? NAME : "vocab.json and merges.txt");
+    st_buf json = {0};
+    st_tokenizer *tokenizer = NULL;
+    if (whole ? st_buf_read_file(&json, path, MAX_FILE_BYTES, error)
+              : st_tokenizer_assemble(&json, folder, error)) {
+        tokenizer = st_tokenizer_parse(st_buf_str(&json), error);
+        if (!tokenizer)
+            st_error_prefix(error, "%s", path);
+    }
+    st_buf_free(&json);
+    free(path);
+    malloc_trim(0); /* reading took several times the memory that is kept */
     return tokenizer;
 }
 

@@ -2,8 +2,8 @@
  * used from any number of threads at once. */
 #pragma once
 
-#include "base/json.h"
 #include "base/memory.h"
+#include "base/text.h"
 
 typedef struct st_tokenizer st_tokenizer;
 typedef ST_VECTOR(int32_t) st_tokens;
@@ -11,7 +11,7 @@ typedef ST_VECTOR(int32_t) st_tokens;
 /* From the folder's tokenizer.json, or else from its vocab.json and merges.txt. */
 st_tokenizer *st_tokenizer_load(const char *folder, st_error *error);
 /* From the content of a tokenizer.json. */
-st_tokenizer *st_tokenizer_read(const st_json *root, st_error *error);
+st_tokenizer *st_tokenizer_parse(st_str json, st_error *error);
 void st_tokenizer_free(st_tokenizer *tokenizer);
 
 /* One more than the highest id. The model's output layer may be wider. */

@@ -30,18 +30,49 @@ static int32_t token_in(uint32_t slot) {
     return (int32_t)(slot & TOKEN_MASK) - 1;
 }
 
+/* The first slot from `*at` that is empty or has the hash's top bits. */
+static uint32_t *next_candidate(const st_vocabulary *vocabulary, uint64_t hash, size_t *at) {
+    for (;;) {
+        uint32_t *slot = &vocabulary->slots[(*at)++ & vocabulary->slot_mask];
+        if (!*slot || (*slot ^ (uint32_t)hash) <= TOKEN_MASK)
+            return slot;
+    }
+}
+
 /* The slot that holds `spelling`, or the empty one where it belongs. */
 static uint32_t *find_slot(const st_vocabulary *vocabulary, st_str spelling, uint64_t hash) {
-    for (size_t at = hash >> 32;; at++) {
-        uint32_t *slot = &vocabulary->slots[at & vocabulary->slot_mask];
-        if (!*slot || ((*slot ^ (uint32_t)hash) <= TOKEN_MASK &&
-                       st_str_equal(st_vocabulary_spelling(vocabulary, token_in(*slot)), spelling)))
+    for (size_t at = hash >> 32;;) {
+        uint32_t *slot = next_candidate(vocabulary, hash, &at);
+        if (!*slot || st_str_equal(st_vocabulary_spelling(vocabulary, token_in(*slot)), spelling))
             return slot;
     }
 }
 
 int32_t st_vocabulary_find(const st_vocabulary *vocabulary, st_str spelling) {
     return token_in(*find_slot(vocabulary, spelling, hash_of(spelling)));
+}
+
+/* A look-up waits on memory three times: for its slot, its span and its text. Here each of those is
+ * asked for ahead, for all the spellings together. */
+void st_vocabulary_find_all(const st_vocabulary *vocabulary, const st_str *spellings, size_t count,
+                            int32_t *tokens) {
+    uint64_t hashes[ST_FIND_AT_ONCE];
+    ST_ASSERT(count <= ST_FIND_AT_ONCE);
+    for (size_t i = 0; i < count; i++) {
+        hashes[i] = hash_of(spellings[i]);
+        __builtin_prefetch(&vocabulary->slots[hashes[i] >> 32 & vocabulary->slot_mask]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        size_t at = hashes[i] >> 32;
+        tokens[i] = token_in(*next_candidate(vocabulary, hashes[i], &at));
+        if (tokens[i] != ST_NO_TOKEN)
+            __builtin_prefetch(&vocabulary->spellings[tokens[i]]);
+    }
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] != ST_NO_TOKEN)
+            __builtin_prefetch(st_vocabulary_spelling(vocabulary, tokens[i]).data);
+    for (size_t i = 0; i < count; i++)
+        tokens[i] = token_in(*find_slot(vocabulary, spellings[i], hashes[i]));
 }
 
 static bool add(st_vocabulary *vocabulary, st_str spelling, int64_t token) {

@@ -24,6 +24,10 @@ void st_vocabulary_read(st_vocabulary *vocabulary, const st_json *ids, st_fields
 void st_vocabulary_free(st_vocabulary *vocabulary);
 
 int32_t st_vocabulary_find(const st_vocabulary *vocabulary, st_str spelling);
+/* The same for up to ST_FIND_AT_ONCE spellings, which is several times as fast as one by one. */
+enum { ST_FIND_AT_ONCE = 96 };
+void st_vocabulary_find_all(const st_vocabulary *vocabulary, const st_str *spellings, size_t count,
+                            int32_t *tokens);
 st_str st_vocabulary_spelling(const st_vocabulary *vocabulary, int32_t token);
 
 /* The size of a hash table for `count` entries: a power of two that leaves it a third empty. */

@@ -204,3 +204,23 @@ Test(json, damaged_text_is_parsed_or_refused_with_a_place) {
         free(text);
     }
 }
+
+static void collect_item(void *written, const st_json *array, const st_json *item) {
+    st_str text = ST_STR("?");
+    st_json_string(st_json_first(item) ? st_json_first(item) : item, &text);
+    st_buf_append_str(written, text);
+    cr_expect_eq(st_json_count(array), 0);
+}
+
+Test(json, the_items_of_a_streamed_array_are_handed_over_and_not_kept) {
+    st_buf written = {0};
+    st_json_options options = {.streamed_key = "s", .take = collect_item, .context = &written};
+    st_json *root = parsed("{\"s\":[\"a\",{\"s\":\"b\"},[\"c\"],1],\"t\":[{\"s\":{\"u\":2}},[3]]}", options);
+    cr_expect_str_eq(written.data, "abc?");
+    cr_expect_eq(st_json_count(st_json_get(root, "s")), 0);
+    const st_json *kept = st_json_first(st_json_get(root, "t"));
+    cr_expect(st_json_get(st_json_get(kept, "s"), "u") && st_json_count(st_json_next(kept)) == 1);
+    st_json_free(root);
+    expect_refused("{\"s\":[[1,]]}", options, "expected a JSON value");
+    st_buf_free(&written);
+}

@@ -25,9 +25,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *input = (const char *)data;
     size_t length = strnlen(input, size), skipped = ST_MIN(length + 1, size);
     st_error error;
-    st_json *file = st_json_parse((st_str){input, length}, (st_json_options){0}, &error);
-    st_tokenizer *tokenizer = file ? st_tokenizer_read(file, &error) : NULL;
-    st_json_free(file);
+    st_tokenizer *tokenizer = st_tokenizer_parse((st_str){input, length}, &error);
     if (tokenizer)
         exercise(tokenizer, (st_str){input + skipped, size - skipped});
     st_tokenizer_free(tokenizer);
