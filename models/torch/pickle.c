@@ -108,7 +108,8 @@ static st_str take_line(st_byte_reader *input) {
 static void push_name(machine *m, size_t unused) {
     (void)unused;
     st_str module = take_line(m->input), name = take_line(m->input);
-    push(m, (st_pickle_value){.type = ST_PICKLE_NAME, .text = name, .module = module});
+    if (!m->input->overrun)
+        push(m, (st_pickle_value){.type = ST_PICKLE_NAME, .text = name, .module = module});
 }
 
 static void make_name(machine *m, size_t count) {

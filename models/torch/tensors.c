@@ -54,6 +54,10 @@ static bool is_rebuild(const st_pickle_value *name, const char *function) {
     return st_pickle_is_name(name, "torch._utils", function);
 }
 
+static bool wraps_tensor(const st_pickle_value *name) {
+    return is_rebuild(name, "_rebuild_parameter") || is_rebuild(name, "_rebuild_parameter_with_state");
+}
+
 static bool is_text(const st_pickle_value *value) {
     return value->type == ST_PICKLE_STRING && value->text.length <= MAX_NAME_BYTES &&
            !memchr(value->text.data, '\0', value->text.length);
@@ -69,7 +73,7 @@ static bool check_names(const archive *a) {
     for (size_t i = 0; i < a->values.count; i++) {
         const st_pickle_value *name = a->values.items[i];
         if (name->type == ST_PICKLE_NAME && !type_named(name) &&
-            !is_rebuild(name, "_rebuild_tensor_v2") && !is_rebuild(name, "_rebuild_parameter") &&
+            !is_rebuild(name, "_rebuild_tensor_v2") && !wraps_tensor(name) &&
             !st_pickle_is_name(name, "collections", "OrderedDict"))
             return st_fail(a->error,
                            "its pickle asks for %.*s.%.*s, but only plain tensors are read, and "
@@ -244,7 +248,7 @@ static uint64_t extent_of(const st_stored_tensor *tensor) {
 /* _rebuild_tensor_v2(storage, offset, sizes, strides, requires_grad, hooks), perhaps as the first
  * argument of _rebuild_parameter. A seventh argument would mark it as negated. */
 static bool read_tensor(const archive *a, const st_pickle_value *call, st_stored_tensor *tensor) {
-    if (is_rebuild(st_pickle_item(call, 0), "_rebuild_parameter"))
+    if (wraps_tensor(st_pickle_item(call, 0)))
         call = st_pickle_item(st_pickle_item(call, 1), 0);
     const st_pickle_value *arguments = st_pickle_item(call, 1);
     storage id;

@@ -6,6 +6,8 @@ import json
 import os
 import random
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,14 +54,15 @@ def random_texts(count, added, seed=0):
 
 def assert_same_ids(folder, reference, texts):
     encoded = probe("encode", folder, texts)
-    for text, (bare, framed) in zip(texts, encoded, strict=True):
-        assert bare == reference.encode(text, add_special_tokens=False).ids, ascii(text[:200])
-        assert framed == reference.encode(text).ids, ascii(text[:200])
+    for framed in [False, True]:
+        expected = reference.encode_batch_fast(texts, add_special_tokens=framed)
+        for text, ours, theirs in zip(texts, encoded, expected, strict=True):
+            assert ours[framed] == theirs.ids, ascii(text[:200])
     return [framed for _, framed in encoded]
 
 
-def assert_agrees(folder, count):
-    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+def assert_agrees(folder, count, reference=None):
+    reference = reference or tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
     texts = ["", "<s>Hi", "a</s>b", *random_texts(count, added)]
     sequences = assert_same_ids(folder, reference, texts)
@@ -161,7 +164,14 @@ ADDED = [
     ("ü世",),
 ]
 BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+# Mistral Nemo's words end where the case changes.
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 VARIANTS = {
+    "cased words": ("bytes", before_bytes(split(CASED_WORDS))),
     "bytes": ("bytes", {}),
     "merges as strings": (
         "bytes",
@@ -207,14 +217,27 @@ def test_each_component_agrees_with_tokenizers(tmp_path, name):
     assert_agrees(write_variant(tmp_path, *VARIANTS[name]), 300)
 
 
-@pytest.mark.parametrize("name", ["bytes", "pieces", "NFC", "added bytes"])
+@pytest.mark.parametrize("name", ["bytes", "pieces", "NFC", "added bytes", "cased words"])
 def test_long_runs_are_encoded(tmp_path, name):
     """In quadratic time these would take hours, and deep recursion would crash."""
     folder = write_variant(tmp_path, *VARIANTS[name])
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    texts = [unit * 200_000 for unit in ["e", " ", "\n"]] + ["a" + "\u0301\u0323" * 50_000]
+    texts = [unit * 200_000 for unit in ["e", "E", " ", "\n"]] + ["a" + "\u0301\u0323" * 50_000]
     for text, (ids, _) in zip(texts, probe("encode", folder, texts), strict=True):
         assert ids == reference.encode(text, add_special_tokens=False).ids
+
+
+def test_streams_flow_while_a_long_run_is_encoded(server):
+    """If encoding held up the front, one stream would take about as long as it does."""
+    body, waits = {"prompt": "e" * 5_000_000, "add_special_tokens": False}, []
+    with ThreadPoolExecutor() as pool:
+        long_run = pool.submit(server.post, "/tokenize", body)
+        while not long_run.done():
+            start = time.monotonic()
+            assert list(server.stream([1], max_tokens=2))[-1]["finish_reason"]
+            waits.append(time.monotonic() - start)
+    assert long_run.result().body.count(b"101") == len(body["prompt"])
+    assert max(waits) < sum(waits) / 2
 
 
 @pytest.mark.parametrize(
@@ -236,6 +259,7 @@ def test_long_runs_are_encoded(tmp_path, name):
         (before_bytes(split("[a-z&&[^b]]")), "not supported at `&&"),
         ({"post_processor": part("RobertaProcessing")}, '"RobertaProcessing" is not supported'),
         ({"post_processor": template(["b", "A"], {"b": [9999]})}, "not in the vocabulary"),
+        ({"merges": ["a b"]}, "one list of merges"),
         ({"decoder": None}, "decoder is missing"),
         ({"decoder": part("WordPiece")}, '"WordPiece" is not supported'),
         ({"decoder": sequence("decoders", part("Fuse"), part("ByteFallback"))}, "in that order"),
@@ -267,7 +291,7 @@ def test_real_tokenizers_give_the_expected_ids(test_data, name):
 
 @pytest.mark.parametrize("folder", [*REAL.values(), "models/stories-h64"])
 def test_real_tokenizers_agree_with_tokenizers(test_data, folder):
-    assert_agrees(test_data / folder, 2500)
+    assert_agrees(test_data / folder, 10_000 if folder in REAL.values() else 1000)
 
 
 def test_the_default_tokenizer_agrees_with_tokenizers(default_model):

@@ -191,6 +191,17 @@ Test(checkpoint, no_damage_to_a_header_gives_a_tensor_outside_the_file) {
     st_buf_free(&intact);
 }
 
+Test(checkpoint, gpt2_has_dummy_weights_too) {
+    st_error error;
+    st_checkpoint *checkpoint = open_with(",'model_type':'gpt2'", true, &error);
+    cr_assert(checkpoint, "%s", error.message);
+    const st_layer_weights *layer = st_checkpoint_weights(checkpoint)->layers;
+    cr_assert(layer->key.weight.rows == 8 && layer->up.weight.rows == 32 &&
+              !layer->gate.weight.rows);
+    cr_assert_neq(st_tensor_value(&layer->key.weight, 0), st_tensor_value(&layer->value.weight, 0));
+    st_checkpoint_close(checkpoint);
+}
+
 Test(checkpoint, dummy_weights_need_no_file_and_keep_the_size_of_their_input) {
     st_error error;
     st_checkpoint *checkpoint = open_with(",'hidden_size':256,'mlp_bias':true", true, &error);

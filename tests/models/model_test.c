@@ -69,6 +69,15 @@ Test(model, windows_go_to_the_layers_that_transformers_gives_them) {
     }
 }
 
+Test(model, opt_and_gpt2_tie_their_weights_and_choose_their_activations_unasked) {
+    st_model opt = read_with(",'model_type':'opt'"), gpt2 = read_with(",'model_type':'gpt2'");
+    cr_assert(opt.tied_embeddings && opt.activation == ST_ACTIVATION_RELU && opt.final_norm);
+    cr_assert(gpt2.tied_embeddings && gpt2.activation == ST_ACTIVATION_GELU_TANH);
+    cr_assert_eq(read_with(",'model_type':'gpt2','activation_function':'gelu'").activation,
+                 ST_ACTIVATION_GELU);
+    cr_assert_not(read_with(",'model_type':'opt','_remove_final_layer_norm':true").final_norm);
+}
+
 static st_sampling_defaults sampling_with(const char *generation) {
     scratch_write_json("generation_config.json", generation);
     return read_with("").chat_sampling;

@@ -4,6 +4,7 @@
  *   probe decode FOLDER      for each JSON array of ids on stdin: its text
  *   probe time FOLDER        loads the tokenizer, encodes stdin, and prints what that took
  *   probe config FOLDER      the model's description
+ *   probe weights FOLDER     digests of the model's matrices, their biases and their gains
  *   probe resolve NAME       the model's folder; resolve-light leaves the weights out */
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,8 @@
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/random.h"
+#include "models/checkpoint.h"
 #include "models/hub.h"
 #include "models/model.h"
 #include "models/tokenizer/tokenizer.h"
@@ -110,6 +113,38 @@ static void describe(const char *folder, st_buf *out) {
     st_buf_puts(out, "]}\n");
 }
 
+static void digest(const st_tensor *tensor, st_buf *out) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < (size_t)tensor->rows * tensor->columns; i++)
+        hash = st_random_bits(hash, (uint64_t)(int64_t)(st_tensor_value(tensor, i) * 0x1p40));
+    st_buf_printf(out, "%llu\n", (unsigned long long)hash);
+}
+
+static void digest_layer(const st_layer_weights *layer, st_buf *out) {
+    const st_linear_weights linears[] = {layer->query, layer->key, layer->value, layer->output,
+                                         layer->gate,  layer->up,  layer->down};
+    for (size_t i = 0; i < ST_COUNT(linears); i++) {
+        digest(&linears[i].weight, out);
+        digest(&linears[i].bias, out);
+    }
+    digest(&layer->attention_norm.gain, out);
+    digest(&layer->mlp_norm.gain, out);
+}
+
+static void digest_weights(const char *folder, st_buf *out) {
+    st_model model;
+    require(st_model_read(&model, folder, &error));
+    st_checkpoint *checkpoint = st_checkpoint_open(&model, folder, false, &error);
+    require(checkpoint);
+    const st_model_weights *weights = st_checkpoint_weights(checkpoint);
+    digest(&weights->embedding, out);
+    digest(&weights->positions, out);
+    digest(&weights->head, out);
+    for (uint32_t i = 0; i < model.layers; i++)
+        digest_layer(&weights->layers[i], out);
+    st_checkpoint_close(checkpoint);
+}
+
 static void resolve(const char *name, bool weights, st_buf *out) {
     char *folder = st_hub_resolve(name, (st_hub_options){.weights = weights}, &error);
     require(folder);
@@ -128,10 +163,12 @@ int main(int argc, char **argv) {
         time_tokenizer(argv[2], &out);
     else if (strcmp(command, "config") == 0)
         describe(argv[2], &out);
+    else if (strcmp(command, "weights") == 0)
+        digest_weights(argv[2], &out);
     else if (strcmp(command, "resolve") == 0 || strcmp(command, "resolve-light") == 0)
         resolve(argv[2], strcmp(command, "resolve") == 0, &out);
     else
-        require(st_fail(&error, "usage: probe encode|decode|time|config|resolve FOLDER"));
+        require(st_fail(&error, "usage: probe encode|decode|time|config|weights|resolve FOLDER"));
     fputs(st_buf_str(&out).data, stdout);
     st_buf_free(&out);
     return 0;
