@@ -4,8 +4,9 @@
 #include "base/role.h"
 #include "base/text.h"
 
-enum { ST_DEVICE_CPU = -1 }; /* otherwise a device is a CUDA ordinal */
-enum { ST_MAX_RANKS = 64 };  /* in one worker */
+enum { ST_DEVICE_CPU = -1 };     /* otherwise a device is a CUDA ordinal */
+enum { ST_MAX_RANKS = 64 };      /* in one worker */
+enum { ST_MAX_WARM_LINKS = 16 }; /* for which a rank sets memory aside */
 
 typedef enum { ST_DEVICES_AUTO, ST_DEVICES_CPU, ST_DEVICES_CUDA } st_device_choice;
 typedef enum { ST_PRECISION_AUTO, ST_PRECISION_BF16, ST_PRECISION_FP16 } st_precision;

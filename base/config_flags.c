@@ -31,6 +31,7 @@ const char ST_USAGE[] =
     "  --dummy-weights         use random weights, for benchmarks\n"
     "  --set KEY.PATH=VALUE    set any key of the config file; may be repeated\n"
     "  --check                 print the resolved config as JSON, and exit\n"
+    "  --profile               time one device, print its profile for stctl plan, and exit\n"
     "  --help, --version\n"
     "\n"
     "Example: stserve --model HuggingFaceTB/SmolLM2-135M-Instruct --set slo.tpot_ms=25\n";
@@ -51,6 +52,7 @@ typedef enum {
     FLAG_DUMMY_WEIGHTS,
     FLAG_SET,
     FLAG_CHECK,
+    FLAG_PROFILE,
     FLAG_HELP,
     FLAG_VERSION,
     FLAG_COUNT,
@@ -72,6 +74,7 @@ static const st_flag FLAGS[FLAG_COUNT] = {
     [FLAG_DUMMY_WEIGHTS] = {"--dummy-weights", NULL},
     [FLAG_SET] = {"--set", "KEY.PATH=VALUE"},
     [FLAG_CHECK] = {"--check", NULL},
+    [FLAG_PROFILE] = {"--profile", NULL},
     [FLAG_HELP] = {"--help", NULL},
     [FLAG_VERSION] = {"--version", NULL},
 };
@@ -271,7 +274,10 @@ static bool obey(st_config *config, st_action *action, const st_arguments *given
                        "unexpected argument \"%s\"; name a model with --model, a config file with "
                        "--config, or see --help",
                        given->words.items[0]);
-    *action = st_arguments_last(given, FLAG_CHECK) ? ST_ACTION_CHECK : ST_ACTION_SERVE;
+    if (st_arguments_last(given, FLAG_CHECK))
+        *action = ST_ACTION_CHECK;
+    else if (st_arguments_last(given, FLAG_PROFILE))
+        *action = ST_ACTION_PROFILE;
     return resolve(config, *action, given, error);
 }
 

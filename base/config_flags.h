@@ -6,6 +6,7 @@
 typedef enum {
     ST_ACTION_SERVE,
     ST_ACTION_CHECK,   /* print st_config_write's JSON, which ends in a newline */
+    ST_ACTION_PROFILE, /* time one device, and print its profile */
     ST_ACTION_HELP,    /* print ST_USAGE */
     ST_ACTION_VERSION, /* print "stserve " ST_VERSION */
 } st_action;

@@ -8,8 +8,6 @@
 #include "engine/forward.h"
 #include "engine/team.h"
 
-enum { ST_MAX_WARM_LINKS = 16 };
-
 typedef struct {
     st_device *device;
     st_model model;

@@ -10,6 +10,7 @@
 #include "base/config_flags.h"
 #include "base/version.h"
 #include "engine/engine.h"
+#include "engine/profiler.h"
 #include "server/front.h"
 #include "server/worker_process.h"
 
@@ -35,9 +36,11 @@ static int act(st_action action, st_config *config, st_error *error) {
     if (action == ST_ACTION_SERVE)
         return st_front_run(config, st_engine_count_gpus, error);
     st_buf text = {0};
+    if (action == ST_ACTION_PROFILE && !st_profiler_run(config, &text, error))
+        return ST_EXIT_FAILURE;
     if (action == ST_ACTION_CHECK)
         st_config_write(config, &text);
-    else
+    else if (action != ST_ACTION_PROFILE)
         st_buf_puts(&text, action == ST_ACTION_HELP ? ST_USAGE : "stserve " ST_VERSION "\n");
     bool written = fwrite(text.data, 1, text.length, stdout) == text.length && fflush(stdout) == 0;
     st_buf_free(&text);

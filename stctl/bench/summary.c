@@ -3,34 +3,21 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/statistics.h"
 #include "scheduler/planner/rate_search.h"
 
-typedef ST_VECTOR(double) samples;
-
 typedef struct {
-    samples ttft, tpot, token_gap, latency;
+    st_samples ttft, tpot, token_gap, latency;
 } sample_sets;
 
-static int ascending(const void *a, const void *b) {
-    double left = *(const double *)a, right = *(const double *)b;
-    return (left > right) - (left < right);
-}
-
-/* Percentiles interpolate between neighbours. The samples are released. */
-static st_spread spread_of(samples values) {
+/* The samples are released. */
+static st_spread spread_of(st_samples values) {
     st_spread spread = {.count = values.count, .mean_s = values.count ? 0 : NAN};
-    if (values.count > 0)
-        qsort(values.items, values.count, sizeof(double), ascending);
+    st_samples_sort(&values);
     for (size_t i = 0; i < values.count; i++)
         spread.mean_s += values.items[i] / (double)values.count;
-    for (size_t percent = 0; percent <= 100; percent++) {
-        spread.percentiles_s[percent] = NAN;
-        if (values.count == 0)
-            continue;
-        size_t place = percent * (values.count - 1);
-        double below = values.items[place / 100], above = values.items[ST_CEIL_DIV(place, 100)];
-        spread.percentiles_s[percent] = below + (above - below) * (double)(place % 100) / 100;
-    }
+    for (uint32_t percent = 0; percent < ST_COUNT(spread.percentiles_s); percent++)
+        spread.percentiles_s[percent] = st_samples_percentile(&values, percent);
     free(values.items);
     return spread;
 }

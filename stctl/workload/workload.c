@@ -213,17 +213,19 @@ void st_workload_tokens(const st_workload *workload, uint32_t index, uint64_t sa
     }
 }
 
-void st_workload_names(const st_workload *workload, uint32_t index, uint32_t block_tokens,
-                       st_block_name *names) {
+uint64_t *st_workload_block_ids(const st_workload *workload, uint32_t index,
+                                uint32_t block_tokens) {
     const st_trace_entry *entry = workload->requests[index].entry;
-    uint64_t chain = 0;
-    for (uint32_t at = 0; at + block_tokens <= entry->prompt_tokens; at += block_tokens) {
+    if (!entry->tokens && !entry->hash_ids)
+        return NULL;
+    uint64_t *ids = st_alloc(entry->prompt_tokens / block_tokens, sizeof *ids), *id = ids;
+    for (uint32_t at = 0; at + block_tokens <= entry->prompt_tokens; at += block_tokens, id++) {
         if (!entry->tokens)
-            chain = st_random_bits(chain, content_key(workload, index, 0, at));
+            *id = content_key(workload, index, 0, at);
         for (uint32_t i = 0; entry->tokens && i < block_tokens; i++)
-            chain = st_random_bits(chain, (uint64_t)entry->tokens[at + i]);
-        *names++ = (st_block_name){{chain, st_random_bits(chain, 0)}};
+            *id = st_random_bits(*id, (uint64_t)entry->tokens[at + i]);
     }
+    return ids;
 }
 
 typedef struct {

@@ -2,7 +2,6 @@
  * and the same arrivals. */
 #pragma once
 
-#include "base/block_name.h"
 #include "stctl/workload/options.h"
 #include "stctl/workload/trace.h"
 
@@ -38,9 +37,9 @@ double st_workload_start_s(const st_workload *workload, uint32_t index, double r
  * never if their salts differ. */
 void st_workload_tokens(const st_workload *workload, uint32_t index, uint64_t salt,
                         uint32_t vocabulary, int32_t *tokens);
-/* Names a prompt's full blocks, as equal prefixes would be named. */
-void st_workload_names(const st_workload *workload, uint32_t index, uint32_t block_tokens,
-                       st_block_name *names);
+/* An id for each of a prompt's full blocks, equal where their tokens would be; or NULL if it shares
+ * none. Release them with free(). */
+uint64_t *st_workload_block_ids(const st_workload *workload, uint32_t index, uint32_t block_tokens);
 
 /* One sentence, and the same facts as a JSON object. */
 void st_workload_describe(const st_workload *workload, st_buf *out);

@@ -1,0 +1,95 @@
+"""Profiles a device, then sets the planner's attainment beside a real server's, on the same requests.
+
+The rates lie around the goodput that the planner predicts, and are chosen before the server runs.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import load
+import run
+import shape
+from load import BenchError
+
+SHARES_OF_GOODPUT = (0.9, 1.0, 1.1)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--stserve", type=Path, default=Path("build/stserve"), help="stctl is beside it")
+    add("--model", type=Path, help="a folder; by default Llama-3.1-8B's shape")
+    add("--trace", type=Path, required=True)
+    add("--max-context", type=int, default=16384)
+    add("--requests", type=int, default=400)
+    add("--seed", type=int, default=1)
+    add("--ttft-ms", type=float, default=500)
+    add("--tpot-ms", type=float, default=25)
+    add("--cpu", action="store_true", help="a prefill and a decode worker, of one thread each")
+    add("--output", type=Path, default=Path("build/planner"), help="a folder for what is measured")
+    return parser.parse_args()
+
+
+def write_profile(options: argparse.Namespace, settings: list[str]) -> Path:
+    command = [str(options.stserve), "--model", str(options.model), "--dummy-weights", "--profile"]
+    command += [word for setting in settings for word in ("--set", setting)]
+    began = time.monotonic()
+    path: Path = options.output / "profile.json"
+    path.write_bytes(subprocess.check_output(command))
+    print(f"Wrote {path} in {time.monotonic() - began:.1f} s")
+    return path
+
+
+def agrees(options: argparse.Namespace) -> bool:
+    settings = ["device=cpu", "cpu.threads=1"] if options.cpu else ["device=cuda"]
+    gpus, layout, bound = (2, "prefill:1,decode:1", 0.1) if options.cpu else (1, "both:1", 0.05)
+    workload = ["--trace", options.trace, "--max-context", options.max_context]
+    workload += ["--requests", options.requests, "--seed", options.seed]
+    workload += ["--ttft-ms", options.ttft_ms, "--tpot-ms", options.tpot_ms]
+    question = ["plan", "--model", options.model, "--profile", write_profile(options, settings)]
+    question += ["--gpus", gpus, "--layout", layout, *workload]
+
+    def predict(*flags: object) -> Any:
+        return load.stctl_json(options.stserve.with_name("stctl"), *question, *flags)["layouts"][0]
+
+    goodput = predict()["rate_per_s"]
+    settings += [f"slo.ttft_ms={options.ttft_ms}", f"slo.tpot_ms={options.tpot_ms}"]
+    within = True
+    with run.serving(options.stserve, options.model, settings) as address:
+        print("Rate/s   predicted: met, TTFT p90, TPOT p90      measured: met, TTFT p90, TPOT p90")
+        for share in SHARES_OF_GOODPUT:
+            rate = f"{goodput * share:.3g}"
+            predicted = predict("--rate", rate)
+            real = load.bench(address, *workload, "--rate", rate, "--token-times")
+            (options.output / f"{rate}.json").write_text(json.dumps(real))
+            print(
+                f"{rate:>6}{predicted['attainment']:18.1%}{predicted['ttft_p90_ms']:10.0f}"
+                f"{predicted['tpot_p90_ms']:10.2f}{real['attainment']:20.1%}"
+                f"{real['ttft_ms']['p90']:10.0f}{real['tpot_ms']['p90']:10.2f}",
+                flush=True,
+            )
+            within &= abs(predicted["attainment"] - real["attainment"]) <= bound
+    print(f"{'Every' if within else 'NOT every'} prediction is within {bound * 100:g} points")
+    return within
+
+
+def main() -> int:
+    options = parse_options()
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            options.model = options.model or shape.write(Path(scratch))
+            return 0 if agrees(options) else 1
+    except (BenchError, OSError, subprocess.CalledProcessError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

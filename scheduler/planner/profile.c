@@ -1,0 +1,160 @@
+#include "scheduler/planner/profile.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+
+static const int64_t MOST_SIZE = 1 << 24, MOST_ROWS = 1 << 20, MOST_AMOUNT = 1LL << 50;
+static const double LEAST_MS = 1e-4, MOST_MS = 1e7;
+enum { MOST_STEPS = 4096 };
+
+/* A whole number in one of the file's objects. */
+typedef struct {
+    const char *group, *key;
+    size_t offset, bytes;
+    int64_t least, most;
+} field;
+
+#define FIELD(group, key, least, most)                                                             \
+    {                                                                                              \
+#group, #key, offsetof(st_profile, group.key), sizeof(((st_profile *)0)->group.key),       \
+            least, most                                                                            \
+    }
+
+static const field FIELDS[] = {
+    FIELD(model, layers, 1, MOST_SIZE),         FIELD(model, hidden, 1, MOST_SIZE),
+    FIELD(model, intermediate, 1, MOST_SIZE),   FIELD(model, heads, 1, MOST_SIZE),
+    FIELD(model, kv_heads, 1, MOST_SIZE),       FIELD(model, head_dim, 1, MOST_SIZE),
+    FIELD(model, vocabulary, 1, MOST_SIZE),     FIELD(model, mlp_matrices, 2, 3),
+    FIELD(memory, total_bytes, 1, MOST_AMOUNT), FIELD(memory, workspace_bytes, 0, MOST_AMOUNT),
+    FIELD(memory, link_bytes, 0, MOST_AMOUNT),  FIELD(memory, pool_tokens, 1, MOST_AMOUNT),
+    FIELD(batch, rows, 2, MOST_ROWS),           FIELD(batch, sequences, 1, MOST_ROWS),
+    FIELD(batch, tile_rows, 1, MOST_ROWS),
+};
+
+bool st_profile_is_of_cpu(const st_profile *profile) {
+    return strcmp(profile->backend, "cpu") == 0;
+}
+
+static void write_text(st_buf *out, const char *key, const char *text) {
+    st_buf_printf(out, ",\n  \"%s\": ", key);
+    st_json_write_string(out, st_str_from(text));
+}
+
+void st_profile_write(const st_profile *profile, st_buf *out) {
+    st_buf_printf(out, "{\n  \"profile_version\": %d", ST_PROFILE_VERSION);
+    write_text(out, "device", profile->device);
+    write_text(out, "backend", profile->backend);
+    write_text(out, "dtype", profile->dtype);
+    for (const field *f = FIELDS; f < FIELDS + ST_COUNT(FIELDS); f++) {
+        const void *at = (const char *)profile + f->offset;
+        if (f == FIELDS || strcmp(f->group, f[-1].group) != 0)
+            st_buf_printf(out, "%s,\n  \"%s\": {", f == FIELDS ? "" : "}", f->group);
+        else
+            st_buf_puts(out, ", ");
+        st_buf_printf(out, "\"%s\": %" PRIu64, f->key,
+                      f->bytes == sizeof(uint64_t) ? *(const uint64_t *)at : *(const uint32_t *)at);
+    }
+    st_buf_puts(out, "},\n  \"steps\": [");
+    for (size_t i = 0; i < profile->steps.count; i++) {
+        st_step_work work = profile->steps.items[i].work;
+        st_buf_printf(out,
+                      "%s\n    {\"rows\": %u, \"outputs\": %u, \"decode_tokens\": %" PRIu64
+                      ", \"prefill_pairs\": %" PRIu64 ", \"ms\": %.5g}",
+                      i ? "," : "", work.rows, work.outputs, work.decode_tokens, work.prefill_pairs,
+                      profile->steps.items[i].seconds * 1e3);
+    }
+    st_buf_puts(out, "\n  ]\n}\n");
+}
+
+static bool read_integer(const st_json *object, const char *key, int64_t least, int64_t most,
+                         int64_t *value, st_error *error) {
+    return (st_json_integer(st_json_get(object, key), value) && *value >= least &&
+            *value <= most) ||
+           st_fail(error, "%s must be a whole number from %" PRId64 " to %" PRId64, key, least,
+                   most);
+}
+
+static bool read_text(const st_json *root, const char *key, char **out, st_error *error) {
+    st_str text;
+    if (!st_json_string(st_json_get(root, key), &text))
+        return st_fail(error, "%s must be a string", key);
+    *out = st_str_copy(text);
+    return true;
+}
+
+static bool read_fields(st_profile *profile, const st_json *root, st_error *error) {
+    for (const field *f = FIELDS; f < FIELDS + ST_COUNT(FIELDS); f++) {
+        void *at = (char *)profile + f->offset;
+        int64_t value = 0;
+        if (!read_integer(st_json_get(root, f->group), f->key, f->least, f->most, &value, error)) {
+            st_error_prefix(error, "%s", f->group);
+            return false;
+        }
+        if (f->bytes == sizeof(uint64_t))
+            *(uint64_t *)at = (uint64_t)value;
+        else
+            *(uint32_t *)at = (uint32_t)value;
+    }
+    return profile->batch.sequences <= profile->batch.rows ||
+           st_fail(error, "batch: sequences must not exceed rows");
+}
+
+static bool read_step(st_profile *profile, const st_json *step, st_error *error) {
+    int64_t rows = 0, outputs = 0, tokens = 0, pairs = 0;
+    double ms = 0;
+    if (!read_integer(step, "rows", 1, MOST_ROWS, &rows, error) ||
+        !read_integer(step, "outputs", 1, rows, &outputs, error) ||
+        !read_integer(step, "decode_tokens", 0, MOST_AMOUNT, &tokens, error) ||
+        !read_integer(step, "prefill_pairs", 0, MOST_AMOUNT, &pairs, error))
+        return false;
+    if (!st_json_number(st_json_get(step, "ms"), &ms) || !(ms >= LEAST_MS && ms <= MOST_MS))
+        return st_fail(error, "ms must be a number from %g to %g", LEAST_MS, MOST_MS);
+    st_step_work work = {(uint32_t)rows, (uint32_t)outputs, (uint64_t)tokens, (uint64_t)pairs};
+    ST_PUSH(&profile->steps, (st_timed_step){work, ms / 1e3});
+    return true;
+}
+
+static bool read_steps(st_profile *profile, const st_json *steps, st_error *error) {
+    size_t with_prefill = 0;
+    ST_JSON_FOREACH (step, steps) {
+        if (!read_step(profile, step, error)) {
+            st_error_prefix(error, "steps[%zu]", profile->steps.count);
+            return false;
+        }
+        with_prefill += profile->steps.items[profile->steps.count - 1].work.prefill_pairs > 0;
+    }
+    size_t count = profile->steps.count;
+    return (with_prefill > 0 && with_prefill < count && count <= MOST_STEPS) ||
+           st_fail(error, "steps must hold some with prefill and some without, and at most %d",
+                   MOST_STEPS);
+}
+
+static bool read_profile(st_profile *profile, const st_json *root, st_error *error) {
+    int64_t version = 0;
+    if (!st_json_integer(st_json_get(root, "profile_version"), &version))
+        return st_fail(error, "it has no profile_version; `stserve --profile` writes a profile");
+    if (version != ST_PROFILE_VERSION)
+        return st_fail(error, "profile_version is %" PRId64 ", but this stctl reads version %d",
+                       version, ST_PROFILE_VERSION);
+    return read_text(root, "device", &profile->device, error) &&
+           read_text(root, "backend", &profile->backend, error) &&
+           read_text(root, "dtype", &profile->dtype, error) && read_fields(profile, root, error) &&
+           read_steps(profile, st_json_get(root, "steps"), error);
+}
+
+bool st_profile_parse(st_profile *profile, st_str text, st_error *error) {
+    st_json *root = st_json_parse(text, (st_json_options){.relaxed = true}, error);
+    bool ok = root && read_profile(profile, root, error);
+    st_json_free(root);
+    return ok;
+}
+
+void st_profile_free(st_profile *profile) {
+    free(profile->device);
+    free(profile->backend);
+    free(profile->dtype);
+    free(profile->steps.items);
+}

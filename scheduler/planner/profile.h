@@ -1,0 +1,48 @@
+/* What `stserve --profile` measured on one device, and its file. It holds the measurements and not
+ * a fit to them, so that a file stays good when the planner's model changes. */
+#pragma once
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "scheduler/cost_model.h"
+
+enum { ST_PROFILE_VERSION = 1 };
+
+/* The sizes of a model that its time depends on. */
+typedef struct {
+    uint32_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary;
+    uint32_t mlp_matrices; /* 3 if it is gated, and otherwise 2 */
+} st_model_shape;
+
+/* From a pointer to an st_model, which the scheduler does not know. */
+#define ST_MODEL_SHAPE(model)                                                                      \
+    ((st_model_shape){(model)->layers, (model)->hidden, (model)->intermediate, (model)->heads,     \
+                      (model)->kv_heads, (model)->head_dim, (model)->vocabulary,                   \
+                      (model)->gated ? 3 : 2})
+
+typedef struct {
+    st_step_work work;
+    double seconds;
+} st_timed_step;
+
+typedef struct {
+    char *device, *backend, *dtype;
+    st_model_shape model;
+    struct {
+        uint64_t total_bytes;
+        uint64_t workspace_bytes; /* all that a rank took but its weights and its pool */
+        uint64_t link_bytes;      /* set aside for each link to another rank */
+        uint64_t pool_tokens;
+    } memory;
+    struct {
+        uint32_t rows, sequences, tile_rows;
+    } batch;
+    ST_VECTOR(st_timed_step) steps; /* some only decode, and some have prefill */
+} st_profile;
+
+bool st_profile_is_of_cpu(const st_profile *profile);
+
+void st_profile_write(const st_profile *profile, st_buf *out);
+/* Whatever the outcome, release the zero-initialised profile with st_profile_free. */
+bool st_profile_parse(st_profile *profile, st_str text, st_error *error);
+void st_profile_free(st_profile *profile);

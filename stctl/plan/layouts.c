@@ -1,0 +1,127 @@
+/* The kinds of worker that a model and a device allow, and how layouts are written. */
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/config_schema.h"
+#include "models/slice.h"
+#include "stctl/plan/plan.h"
+
+static const double GIB = 1 << 30;
+
+/* As a rank sizes its pool: its share of the card, less weights, workspace and links. */
+static double pool_tokens(const st_plan_question *question, st_layout layout) {
+    const st_profile *profile = &question->profile;
+    const st_model *model = &question->model;
+    if (st_profile_is_of_cpu(profile))
+        return (double)profile->memory.pool_tokens;
+    st_config defaults = {0};
+    st_config_set_defaults(&defaults);
+    uint32_t links =
+        ST_MIN(question->hardware.gpus / st_layout_ranks(layout) - 1, ST_MAX_WARM_LINKS);
+    double room = (double)profile->memory.total_bytes * defaults.cache.memory_fraction -
+                  (double)profile->memory.workspace_bytes *
+                      fmax((double)model->hidden / profile->model.hidden, 1) -
+                  (double)profile->memory.link_bytes * links;
+    st_config_free(&defaults);
+    double tokens = (double)model->max_positions * profile->batch.sequences;
+    for (uint32_t rank = 0; rank < st_layout_ranks(layout); rank++) {
+        st_slice slice = st_slice_of(model, layout, rank);
+        tokens = fmin(tokens, (room - (double)st_slice_weight_bytes(&slice, model)) /
+                                  (double)st_slice_kv_bytes_per_token(&slice, model));
+    }
+    return tokens;
+}
+
+bool st_plan_worker_kind(const st_plan_question *question, uint32_t tensor_parallel,
+                         uint32_t pipeline_parallel, st_worker_kind *kind, st_error *error) {
+    st_layout layout = {tensor_parallel, pipeline_parallel};
+    uint32_t most = ST_MIN(question->hardware.gpus, question->hardware.gpus_per_node);
+    if (st_layout_ranks(layout) > most)
+        return st_fail(error, "a worker has %u ranks, but a node has %u GPUs",
+                       st_layout_ranks(layout), most);
+    if (!st_layout_check(layout, &question->model, error))
+        return false;
+    double blocks = pool_tokens(question, layout) / ST_PLANNED_BLOCK_TOKENS;
+    if (blocks < 1)
+        return st_fail(error,
+                       "the weights take %.1f GiB, which leaves no KV cache on %u x %.1f GiB; a "
+                       "worker needs more GPUs, all on one node",
+                       (double)st_model_weight_bytes(&question->model) / GIB,
+                       st_layout_ranks(layout), (double)question->profile.memory.total_bytes / GIB);
+    *kind = (st_worker_kind){tensor_parallel, pipeline_parallel, (uint32_t)fmin(blocks, INT32_MAX),
+                             st_step_times_scale(&question->fit, ST_MODEL_SHAPE(&question->model),
+                                                 tensor_parallel, pipeline_parallel,
+                                                 question->node_link)};
+    return true;
+}
+
+/* Reads `label` and a number from 1 to `most`, if they are next. */
+static bool take_number(const char **at, const char *label, uint32_t most, uint32_t *number) {
+    size_t length = strlen(label);
+    if (strncmp(*at, label, length) != 0 || !isdigit((unsigned char)(*at)[length]))
+        return false;
+    char *end = NULL;
+    unsigned long value = strtoul(*at + length, &end, 10);
+    if (value < 1 || value > most)
+        return false;
+    *number = (uint32_t)value;
+    *at = end;
+    return true;
+}
+
+static bool parse_pool(const st_plan_question *question, const char **at, st_topology *topology,
+                       st_error *error) {
+    st_str name = {*at, strcspn(*at, ":")};
+    st_role role = ST_ROLE_BOTH;
+    uint32_t tensor_parallel = 1, pipeline_parallel = 1;
+    *at += name.length;
+    bool ok = st_role_parse(name, &role) && topology->pools[role].workers == 0 &&
+              take_number(at, ":", ST_MAX_WORKERS, &topology->pools[role].workers);
+    while (ok && **at == ':')
+        ok = take_number(at, ":tp", ST_MAX_RANKS, &tensor_parallel) ||
+             take_number(at, ":pp", ST_MAX_RANKS, &pipeline_parallel);
+    if (!ok || (**at && **at != ','))
+        return st_fail(error, "write a layout as both:8, or as prefill:2:tp2,decode:2:pp2");
+    return st_plan_worker_kind(question, tensor_parallel, pipeline_parallel,
+                               &topology->pools[role].kind, error);
+}
+
+static bool parse_pools(const st_plan_question *question, const char *at, st_topology *topology,
+                        st_error *error) {
+    do {
+        if (!parse_pool(question, &at, topology, error))
+            return false;
+    } while (*at++);
+    if (!topology->pools[ST_ROLE_PREFILL].workers != !topology->pools[ST_ROLE_DECODE].workers)
+        return st_fail(error, "prefill and decode go together; give both");
+    return st_topology_place(topology, question->hardware, NULL, NULL) ||
+           st_fail(error, "its %u ranks do not fit on %u GPUs, %u to a node; raise --gpus",
+                   st_topology_ranks(topology), question->hardware.gpus,
+                   question->hardware.gpus_per_node);
+}
+
+bool st_plan_parse_layout(const st_plan_question *question, const char *text, st_topology *topology,
+                          st_error *error) {
+    *topology = (st_topology){0};
+    if (parse_pools(question, text, topology, error))
+        return true;
+    st_error_prefix(error, "--layout %s", text);
+    return false;
+}
+
+void st_plan_write_layout(const st_topology *topology, st_buf *out) {
+    const char *comma = "";
+    for (int role = 0; role < ST_ROLES; role++) {
+        const st_worker_pool *pool = &topology->pools[role];
+        if (pool->workers == 0)
+            continue;
+        st_buf_printf(out, "%s%s:%u", comma, st_role_name((st_role)role), pool->workers);
+        if (pool->kind.tensor_parallel > 1)
+            st_buf_printf(out, ":tp%u", pool->kind.tensor_parallel);
+        if (pool->kind.pipeline_parallel > 1)
+            st_buf_printf(out, ":pp%u", pool->kind.pipeline_parallel);
+        comma = ",";
+    }
+}
