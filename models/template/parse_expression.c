@@ -87,7 +87,7 @@ static bool has_item(st_parser *p, const char *closing, bool first) {
 
 static st_syntax *parse_collection(st_parser *p, st_syntax_kind kind, const char *closing) {
     st_syntax *node = st_parser_node(p, kind, NULL), **end = &node->items;
-    while (has_item(p, closing, !node->items)) {
+    for (bool first = true; has_item(p, closing, first); first = false) {
         end = st_parser_link(end, st_parse_expression(p));
         if (kind == ST_SYNTAX_DICT) {
             st_parser_expect(p, ":");

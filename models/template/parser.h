@@ -27,7 +27,7 @@ st_syntax **st_parser_link(st_syntax **end, st_syntax *node);
 /* Notes a name in the current frame, as read or as set. */
 void st_parser_mention(st_parser *p, st_str name, bool set);
 
-__attribute__((returns_nonnull)) st_syntax *st_parse_expression(st_parser *p);
+st_syntax *st_parse_expression(st_parser *p);
 /* An expression, or several between commas. After `if` and `in` they cannot be conditional. */
 st_syntax *st_parse_tuple(st_parser *p, bool conditional);
 /* The name and arguments of a filter whose | has been passed. */
