@@ -55,6 +55,14 @@ static bool fits(const st_demand *request, uint64_t context) {
     return (uint64_t)request->prompt_tokens + request->output_tokens <= context;
 }
 
+/* If none does, keeping track of cached blocks would only slow the simulation. */
+static bool any_shares(const st_scenario *scenario) {
+    for (uint32_t i = 0; i < scenario->request_count; i++)
+        if (scenario->requests[i].block_ids)
+            return true;
+    return false;
+}
+
 static void add_requests(st_simulation *simulation, const st_scenario *scenario, uint64_t context,
                          double rate) {
     for (uint32_t i = 0; i < scenario->request_count; i++) {
@@ -106,7 +114,7 @@ st_forecast st_forecast_at(const st_scenario *scenario, const st_topology *topol
             ST_PUSH(&workers, worker_of(scenario, topology, (st_role)role));
     st_simulation *simulation =
         st_simulation_create((st_simulation_options){.block_tokens = ST_PLANNED_BLOCK_TOKENS,
-                                                     .prefix_reuse = true,
+                                                     .prefix_reuse = any_shares(scenario),
                                                      .workers = workers.items,
                                                      .worker_count = (uint32_t)workers.count});
     uint64_t context = st_topology_context(topology);

@@ -5,7 +5,7 @@
 
 #include "scheduler/planner/rate_search.h"
 
-static const double SURVEY_TOLERANCE = 0.06, TOLERANCE = 0.02;
+static const double SURVEY_TOLERANCE = 0.06, TOLERANCE = 0.03;
 /* A pool's load wanders, so on average it can use only this much of its time and its blocks. */
 static const double STEADY_SHARE = 0.85;
 enum { FIRST_STRIDES = 16 }; /* a split first moves by this share of all the splits */

@@ -1,5 +1,6 @@
 /* The clock, its agenda, and the requests. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/random.h"
 #include "scheduler/simulation/world.h"
@@ -8,9 +9,28 @@ static bool is_sooner(const st_sim_event *a, const st_sim_event *b) {
     return a->at_s != b->at_s ? a->at_s < b->at_s : a->serial < b->serial;
 }
 
+static bool joins(st_sim_line *line, const st_sim_event *event) {
+    st_sim_events *events = &line->events;
+    if (line->first == events->count)
+        line->first = events->count = 0;
+    else if (event->at_s < events->items[events->count - 1].at_s)
+        return false;
+    if (line->first > events->count / 2 && events->count == events->capacity) {
+        events->count -= line->first;
+        memmove(events->items, events->items + line->first, events->count * sizeof *event);
+        line->first = 0;
+    }
+    ST_PUSH(events, *event);
+    return true;
+}
+
 void st_sim_post(st_simulation *world, double at_s, st_sim_event event) {
     event.at_s = at_s;
     event.serial = ++world->serial;
+    bool is_report = event.kind >= ST_SIM_STATE && event.kind <= ST_SIM_HANDOVER;
+    if ((is_report && joins(&world->reports, &event)) ||
+        (event.kind == ST_SIM_ARRIVE && joins(&world->arrivals, &event)))
+        return;
     ST_PUSH(&world->agenda, event);
     st_sim_event *heap = world->agenda.items;
     size_t place = world->agenda.count - 1;
@@ -32,14 +52,29 @@ static st_sim_event take_soonest(st_sim_events *agenda) {
     return soonest;
 }
 
+static bool take_next(st_simulation *world, st_sim_event *event) {
+    const st_sim_event *soonest = world->agenda.count > 0 ? world->agenda.items : NULL;
+    st_sim_line *lines[] = {&world->arrivals, &world->reports}, *from = NULL;
+    for (size_t i = 0; i < ST_COUNT(lines); i++) {
+        st_sim_line *line = lines[i];
+        if (line->first < line->events.count &&
+            (!soonest || is_sooner(&line->events.items[line->first], soonest))) {
+            soonest = &line->events.items[line->first];
+            from = line;
+        }
+    }
+    if (soonest)
+        *event = from ? from->events.items[from->first++] : take_soonest(&world->agenda);
+    return soonest != NULL;
+}
+
 void st_sim_require(st_simulation *world, bool condition, const char *otherwise) {
     if (!condition && !world->failure)
         world->failure = otherwise;
 }
 
 static void run_out(st_simulation *world) {
-    while (world->agenda.count > 0 && !world->failure) {
-        st_sim_event event = take_soonest(&world->agenda);
+    for (st_sim_event event; !world->failure && take_next(world, &event);) {
         world->now_s = event.at_s;
         world->counts.events++;
         if (event.kind < ST_SIM_START)
@@ -76,8 +111,8 @@ void st_simulation_free(st_simulation *world) {
     for (uint32_t i = 0; i < world->options.worker_count; i++)
         free(world->workers[i].ends);
     st_sim_front_free(world->front);
-    for (size_t i = 0; i < world->agenda.count; i++)
-        free(world->agenda.items[i].data);
+    for (st_sim_event event; take_next(world, &event);)
+        free(event.data);
     for (size_t i = 0; i < world->requests.count; i++) {
         st_sim_request *request = world->requests.items[i];
         for (uint32_t choice = 0; choice < request->given.choices; choice++)
@@ -87,6 +122,8 @@ void st_simulation_free(st_simulation *world) {
     }
     free(world->requests.items);
     free(world->agenda.items);
+    free(world->arrivals.events.items);
+    free(world->reports.events.items);
     free(world->workers);
     free(world);
 }

@@ -127,13 +127,20 @@ typedef struct {
     double paced_s; /* when that was worked out */
 } st_sim_worker;
 
+/* Events that were posted in order of time, and so need no sorting. */
+typedef struct {
+    st_sim_events events;
+    size_t first;
+} st_sim_line;
+
 typedef struct st_sim_front st_sim_front;
 
 struct st_simulation {
     st_simulation_options options;
     double now_s;
     uint64_t serial;
-    st_sim_events agenda; /* a heap */
+    st_sim_events agenda;          /* a heap */
+    st_sim_line arrivals, reports; /* which are nearly all events */
     st_sim_front *front;
     st_sim_worker *workers;
     ST_VECTOR(st_sim_request *) requests;

@@ -9,7 +9,7 @@
 #include "stctl/plan/plan.h"
 
 enum {
-    MOST_SIMULATED_GPUS = 64,
+    MOST_SIMULATED_GPUS = 32,
     SURVEY_REQUESTS = 400,
     LEAST_REQUESTS = 1000,
     MOST_REQUESTS_A_GPU = 1000,

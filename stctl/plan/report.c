@@ -5,7 +5,7 @@
 #include "base/version.h"
 #include "stctl/plan/plan.h"
 
-static const double CLOSE_CALL = 1.02;
+static const double CLOSE_CALL = 1.03; /* as near as the search comes */
 
 static bool is_ranked(const st_plan_question *question) {
     return question->workload.options.rates.count == 0;

@@ -1,0 +1,154 @@
+"""`stctl plan` on a made-up device whose answers can be worked out, and on a measured one."""
+
+import json
+import shutil
+
+import pytest
+
+import shape
+from harness import Server, run_stctl, run_stserve
+
+STEP_MS, ROW_MS = 5, 0.02
+SMALL = "--prompt-tokens 1000 --output-tokens 6 --requests 200"
+
+
+def step(rows, pairs):
+    work = {"rows": rows, "outputs": 1, "decode_tokens": 0, "prefill_pairs": pairs}
+    return {**work, "ms": STEP_MS + ROW_MS * rows}
+
+
+PROFILE = {
+    "profile_version": 1,
+    "device": "Imagined",
+    "backend": "cuda",
+    "dtype": "bf16",
+    "model": {"layers": 32, "hidden": 4096, "intermediate": 14336, "heads": 32, "kv_heads": 8}
+    | {"head_dim": 128, "vocabulary": 128256, "mlp_matrices": 3},
+    "memory": {"total_bytes": 20 * 2**30, "workspace_bytes": 0, "link_bytes": 0, "pool_tokens": 1},
+    "batch": {"rows": 2048, "sequences": 128, "tile_rows": 128},
+    "steps": [step(rows, pairs) for rows in (1, 2048) for pairs in (0, 1)],
+}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(flags, profile=PROFILE, **config):
+        (tmp_path / "config.json").write_text(json.dumps(shape.CONFIG | config))
+        (tmp_path / "profile.json").write_text(json.dumps(profile))
+        known = ["--model", str(tmp_path), "--profile", str(tmp_path / "profile.json")]
+        return run_stctl("plan", *known, "--ttft-ms", "100", "--tpot-ms", "12", *flags.split())
+
+    return run
+
+
+def layouts(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["layouts"]
+
+
+def checked(path):
+    result = run_stserve("--config", str(path), "--check")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_a_lone_request_takes_its_steps_and_its_migration(plan):
+    flags = f"{SMALL} --gpus 2 --rate 0.01 --layout both:1 --layout prefill:1,decode:1 --json"
+    together, apart = layouts(plan(f"{flags} --link-gbs 1"))
+    assert together["ttft_p90_ms"] == pytest.approx(STEP_MS + 1000 * ROW_MS, abs=0.5)
+    assert together["tpot_p90_ms"] == pytest.approx(STEP_MS + ROW_MS, abs=0.01)
+    migration_ms = 16 * 8 * 2**20 / 1e6  # 16 blocks of 8 MiB, spread over five gaps
+    assert apart["tpot_p90_ms"] == pytest.approx(STEP_MS + migration_ms / 5, abs=0.3)
+    assert (together["attainment"], apart["attainment"]) == (1, 0)
+    assert together["pools"][0]["blocks"] == (18 * 2**30 - 2 * 8_030_261_248) // 2**23
+
+
+def test_shared_prefixes_are_not_computed_again(plan, tmp_path):
+    def ttft_ms(first_id):
+        rows = (
+            {"input_length": 1000, "output_length": 2, "hash_ids": [first_id(i), 100 + i]}
+            for i in range(50)
+        )
+        (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+        flags = f"--trace {tmp_path}/trace --requests 50 --gpus 1 --layout both:1 --rate 0.1 --json"
+        return layouts(plan(flags))[0]["ttft_p90_ms"]
+
+    assert ttft_ms(lambda i: i) - ttft_ms(lambda _: 0) == pytest.approx(512 * ROW_MS, abs=0.1)
+
+
+def test_the_table_is_ranked_and_its_winner_is_written_as_a_config(plan, tmp_path):
+    rows = layouts(plan(f"{SMALL} --gpus 4 --json --output {tmp_path}/out.json"))
+    rates = [row["goodput_per_s"] for row in rows]
+    assert rates == sorted(rates, reverse=True)
+    assert 0 < rates[0] < 4 / (1000 * ROW_MS / 1e3) * 1.2  # its last queue is never worked off
+    assert {row["colocated"] for row in rows} == {True, False}
+    assert all(row["attainment"] >= 0.9 and row["gpus"] <= 4 for row in rows)
+    config = checked(tmp_path / "out.json")
+    keys = ("role", "tensor_parallel", "pipeline_parallel")
+    expected = [[pool[k] for k in keys] for pool in rows[0]["pools"] for _ in range(pool["workers"])]
+    assert [[worker[k] for k in keys] for worker in config["workers"]] == expected
+    devices = [device for worker in config["workers"] for device in worker["devices"]]
+    assert len(set(devices)) == len(devices) == rows[0]["gpus"]
+    assert config["slo"] == {"ttft_ms": 100, "tpot_ms": 12}
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [("--link-gbs 0.1", "Colocating wins"), ("--tpot-ms 5.5 --output-tokens 40", "Disaggregating wins")],
+)
+def test_it_says_who_wins_and_what_it_assumed(plan, flags, verdict):
+    text = plan(f"{SMALL} --gpus 2 --layout both:2 --layout prefill:1,decode:1 {flags}").stdout
+    assert all(words in text for words in (verdict, "SIMULATED", "ASSUMED")), text
+
+
+def test_a_model_that_fills_a_gpu_is_divided_within_nodes(plan, tmp_path):
+    flags = f"{SMALL} --tpot-ms 30 --gpus 4 --json --output {tmp_path}/out.json --gpus-per-node"
+    rows = layouts(plan(f"{flags} 2", num_hidden_layers=64))
+    pools = [pool for row in rows for pool in row["pools"]]
+    assert {pool["tensor_parallel"] * pool["pipeline_parallel"] for pool in pools} == {2}
+    assert [w["devices"] for w in checked(tmp_path / "out.json")["workers"]] == [["cuda:0", "cuda:1"]]
+    assert (tmp_path / "out.json").read_text().count("node 1: stserve worker --join") == 1
+    assert "leaves no KV cache" in plan(f"{flags} 1", num_hidden_layers=64).stderr
+
+
+def test_objectives_that_nothing_meets_write_no_config(plan, tmp_path):
+    result = plan(f"{SMALL} --gpus 1 --ttft-ms 20 --output {tmp_path}/out.json")
+    assert (result.returncode, (tmp_path / "out.json").exists()) == (1, False)
+    assert "raise --ttft-ms" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "change", "message"),
+    [
+        ("", {}, "needs --gpus"),
+        ("--gpus 2 --rate 3", {}, "--layout"),
+        ("--gpus 2 --layout both:3", {}, "do not fit"),
+        ("--gpus 3 --layout both:1:tp3", {}, "8 KV heads"),
+        ("--gpus 2 --layout prefill:2", {}, "go together"),
+        ("--gpus 2 --layout both:1,", {}, "write a layout as"),
+        ("--gpus 2", {"profile_version": 2}, "reads version 1"),
+        ("--gpus 2", {"steps": [step(1, 0)]}, "some with prefill"),
+        ("--gpus 2", {"steps": [step(0, 0)]}, "steps[0]: rows must be"),
+        ("--gpus 2", {"batch": None}, "batch: rows must be"),
+    ],
+)
+def test_a_bad_question_is_refused(plan, flags, change, message):
+    result = plan(flags, PROFILE | change)
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+
+
+def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_model, tmp_path):
+    bounds = ("--set", "batch.rows=16", "--set", "batch.sequences=4", "--device", "cpu")
+    written = run_stserve("--model", str(tiny_model), "--profile", *bounds)
+    assert written.returncode == 0, written.stderr
+    steps = json.loads(written.stdout)["steps"]
+    assert {step["rows"] for step in steps if step["prefill_pairs"]} == {2, 4, 8, 16}
+    assert {step["rows"] for step in steps if not step["prefill_pairs"]} == {1, 2, 4}
+    (tmp_path / "profile.json").write_text(written.stdout)
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    flags = f"--model {tmp_path} --profile {tmp_path}/profile.json --gpus 2 --requests 20 "
+    flags += "--prompt-tokens 20 --output-tokens 4 --ttft-ms 60000 --tpot-ms 60000 "
+    flags += f"--layout prefill:1,decode:1 --output {tmp_path}/out.json"
+    assert "every rate held" in run_stctl("plan", *flags.split()).stdout
+    with Server(tiny_model, config=checked(tmp_path / "out.json")) as server:
+        assert server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]["decode"] == "w1"
