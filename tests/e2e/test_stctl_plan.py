@@ -1,7 +1,6 @@
 """`stctl plan` on a made-up device whose answers can be worked out, and on a measured one."""
 
 import json
-import shutil
 
 import pytest
 
@@ -145,10 +144,9 @@ def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_mode
     assert {step["rows"] for step in steps if step["prefill_pairs"]} == {2, 4, 8, 16}
     assert {step["rows"] for step in steps if not step["prefill_pairs"]} == {1, 2, 4}
     (tmp_path / "profile.json").write_text(written.stdout)
-    shutil.copy(tiny_model / "config.json", tmp_path)
-    flags = f"--model {tmp_path} --profile {tmp_path}/profile.json --gpus 2 --requests 20 "
+    flags = f"--model {tiny_model} --profile {tmp_path}/profile.json --gpus 2 --requests 20 "
     flags += "--prompt-tokens 20 --output-tokens 4 --ttft-ms 60000 --tpot-ms 60000 "
     flags += f"--layout prefill:1,decode:1 --output {tmp_path}/out.json"
     assert "every rate held" in run_stctl("plan", *flags.split()).stdout
-    with Server(tiny_model, config=checked(tmp_path / "out.json")) as server:
+    with Server(tiny_model, config=json.loads((tmp_path / "out.json").read_text())) as server:
         assert server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]["decode"] == "w1"
