@@ -13,6 +13,8 @@ from pathlib import Path
 from harness import Server
 
 REQUESTS, OUTPUT_TOKENS = 12, 16
+# guidellm stops collecting after one silent poll, so on a busy machine it can miss its last result.
+SETTINGS = {"HF_HUB_OFFLINE": "1", "GUIDELLM__MP_POLL_INTERVAL": "2"}
 
 
 def run(server, model, route, folder):
@@ -26,7 +28,7 @@ def run(server, model, route, folder):
     }
     command = [Path(sys.executable).parent / "guidellm", "run", "--disable-progress"]
     command += [word for option in options.items() for word in option]
-    subprocess.run(command, check=True, cwd=folder, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    subprocess.run(command, check=True, cwd=folder, env=os.environ | SETTINGS)
     [benchmark] = json.loads(Path(folder, "report.json").read_text())["benchmarks"]
     return benchmark["metrics"]
 
