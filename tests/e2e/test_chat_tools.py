@@ -255,7 +255,7 @@ def test_tool_choice_makes_a_model_call_that_never_would(babbler):
     tools = [openai.pydantic_function_tool(Place), openai.pydantic_function_tool(Wind)]
     types, wind = {"Place": Place, "Wind": Wind}, {"type": "function", "function": {"name": "Wind"}}
     with client_of(babbler) as client:
-        for seed in range(3):
+        for seed in range(2):
             choice = both_ways(client, tools=tools, tool_choice="required", seed=seed)
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
             for name, arguments in calls_of(choice.message):

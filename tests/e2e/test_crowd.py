@@ -71,7 +71,7 @@ def test_an_ordinary_client_is_served_in_a_crowd_and_memory_is_bounded(model, so
             sockets(server)
         trickling = [sockets(server, head("Content-Length: 1000")) for _ in range(500)]
         trickling += [sockets(server, b"GET /health HTTP/1.1\r\nX: ") for _ in range(500)]
-        # Their replies come to 50 MB and 1 GB, and none is ever read.
+        # Their replies come to 50 MB and over 1 GB, and none is ever read.
         stream = {"prompt": "a", "stream": True, "max_tokens": 1000, "logit_bias": {"1": 100}}
         for _ in range(16):
             sockets(server, posted("/generate", stream))
