@@ -11,8 +11,9 @@ static const double HOST_TOKEN = 0.1, LEAST_FETCHED_TOKEN = 0.2;
 static const double DECODING_TOKEN = 0.25;
 /* A fetch leaves the device free for other work, so it is made unless it is this much slower. */
 static const double FETCH_ALLOWANCE_S = 0.005;
-/* Prefill is the bottleneck when its shortest queue takes half the TTFT objective, or these. */
-static const double LEAST_BOTTLENECK_S = 0.05, MOST_BOTTLENECK_S = 2;
+/* Prefill is the bottleneck when its queue takes half the TTFT objective, and at least the first of
+ * these; or the second, if there is no objective. */
+static const double LEAST_BOTTLENECK_S = 0.05, UNSTATED_BOTTLENECK_S = 2;
 
 typedef struct {
     st_routed_worker seen;
@@ -248,7 +249,8 @@ static uint32_t pick_slack(const st_router *router, st_prefix prefix, uint32_t h
                            uint32_t reader) {
     const st_routed_worker *busy = worker_at(router, reader);
     double queue_s = (double)busy->load.prefill_tokens / prefill_rate(busy);
-    if (queue_s < fmin(fmax(busy->traits.ttft_s / 2, LEAST_BOTTLENECK_S), MOST_BOTTLENECK_S))
+    double ttft_s = busy->traits.ttft_s;
+    if (queue_s < (isinf(ttft_s) ? UNSTATED_BOTTLENECK_S : fmax(ttft_s / 2, LEAST_BOTTLENECK_S)))
         return reader;
     uint32_t best = reader;
     double least_s =

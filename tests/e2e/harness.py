@@ -22,6 +22,8 @@ TIMEOUT_S = 120  # only ever reached by a failing test
 FAULT_REPORT = re.compile(
     r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|runtime error: |internal error at"
 )
+# A config under which prefill is never the bottleneck, so that every request is handed off.
+PATIENT = {"slo": {"ttft_ms": 3_600_000, "tpot_ms": 3_600_000}}
 
 
 def workers(*roles, device="cpu"):
@@ -245,6 +247,10 @@ class Server:
                         yield json.loads(line.removeprefix(b"data: "))
         finally:
             connection.close()
+
+    def send_and_hold(self, prompt, **fields):
+        """Sends a request and reads nothing. Closing the result hangs up."""
+        return self._send("POST", "/generate", {"prompt": prompt, **fields}, None).sock
 
     def status(self):
         reply = self.get("/admin/status")

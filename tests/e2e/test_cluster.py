@@ -7,14 +7,12 @@ however a request is batched, chunked or moved.
 import os
 import random
 import signal
-import socket
 from itertools import islice
-from json import dumps
 
 import numpy as np
 import pytest
 
-from harness import Server, in_parallel, run_stserve, wait_until, workers
+from harness import PATIENT, Server, in_parallel, run_stserve, wait_until, workers
 from tiny_model import EOS_TOKEN, make_tiny_model
 
 BLOCK = 16
@@ -109,7 +107,7 @@ def small_pools(tiny_model):
 def check_64_under_preemption(model, blocks, bodies):
     with Server(model, {"workers": workers("both")}) as server:
         expected = one_by_one(server, bodies)
-    with cluster(model, blocks=blocks) as server:
+    with cluster(model, blocks=blocks, **PATIENT) as server:
         assert all_at_once(server, bodies) == expected
         status = server.wait_idle()
     assert preemptions(status) > 0
@@ -192,20 +190,12 @@ def test_every_topology_times_all_the_events_in_order(small_pools, alone):
         assert event_types(server.generate(**body(0, 40, 2))) == EVENTS
 
 
-def send_and_hold(server, fields):
-    connection = socket.create_connection((server.host, server.port))
-    content = dumps(fields).encode()
-    head = f"POST /generate HTTP/1.1\r\nHost: {server.host}\r\nContent-Length: {len(content)}"
-    connection.sendall(head.encode() + b"\r\n\r\n" + content)
-    return connection
-
-
 def test_300_long_prompts_dropped_at_once_twice_then_a_short_one_is_served(tiny_model, alone):
     short = [body(1, 5, 20)]
     with cluster(tiny_model, blocks=300) as server:
         for stream in (False, True):
             long = body(0, 2000, 2000, stream=stream)
-            connections = [send_and_hold(server, long) for _ in range(300)]
+            connections = [server.send_and_hold(**long) for _ in range(300)]
             wait_until(lambda: server.status()["workers"][1]["blocks"]["used"])
             for connection in connections:
                 connection.close()
@@ -222,7 +212,7 @@ def test_clients_that_leave_at_any_moment_harm_no_other(small_pools, alone):
         if index % 3 == 0:
             return small_pools.generate(**bodies[index])
         if index % 3 == 1:
-            return send_and_hold(small_pools, bodies[index]).close()
+            return small_pools.send_and_hold(**bodies[index]).close()
         stream = small_pools.stream(**bodies[index])
         list(islice(stream, 1 + index % 4))
         return stream.close()

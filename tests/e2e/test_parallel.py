@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, in_parallel, is_running, run_stserve, wait_until
+from harness import PATIENT, Server, in_parallel, is_running, run_stserve, wait_until
 from test_accuracy import DEVICE, STORIES, assert_follows, tiny_case
 from test_cluster import BLOCK, all_at_once, body, mixed_bodies, one_by_one, preemptions, restarts
 from tiny_model import make_tiny_model
@@ -48,7 +48,7 @@ def serve(model, *layouts, cache=None, **config):
     roles = ["both"] if len(layouts) == 1 else ["prefill", "decode"]
     listed = [worker(role, layout) for role, layout in zip(roles, layouts, strict=True)]
     cache = {"blocks": 96, **(cache or {})}
-    defaults = {"slo": False, "batch": {"rows": 256, "sequences": 16}}
+    defaults = {**PATIENT, "batch": {"rows": 256, "sequences": 16}}
     return Server(model, {"workers": listed, "cache": cache, **defaults, **config})
 
 

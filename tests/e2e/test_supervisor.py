@@ -1,7 +1,6 @@
 """The front's life and its workers': start-up, faults, clients that leave, and shutdown."""
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -46,14 +45,6 @@ def frozen(pid):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
-
-
-def send_request(server, prompt, **fields):
-    """A connection on which a request has been sent."""
-    body = json.dumps({"prompt": prompt, **fields}).encode()
-    client = socket.create_connection((server.host, server.port))
-    client.sendall(b"POST /generate HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-    return client
 
 
 def worker(server, index):
@@ -155,24 +146,29 @@ def test_load_is_spread_over_every_worker(tiny_model, server):
 )
 def test_work_stops_when_the_client_leaves(roomy, stream, prompt, index):
     fields = {**ENDLESS, "max_tokens": 65_000 - len(prompt), "n": 3, "stream": stream}
-    with send_request(roomy, prompt, **fields):
+    with roomy.send_and_hold(prompt, **fields):
         wait_until(lambda: worker(roomy, index)["requests"]["running"])
     roomy.wait_idle()
     assert len(roomy.generate("hi", **SHORT)["token_ids"]) == 8
 
 
-def test_a_client_that_leaves_in_mid_migration_leaves_no_block_used(roomy):
-    with frozen(roomy.worker_pids()[1]):
-        stream = roomy.stream([1] * 300, **ENDLESS)
-        next(stream)
-        assert worker(roomy, 0)["blocks"]["used"] > 0
-        stream.close()
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("index", "state"), [(0, "queued"), (1, "migrating")])
+def test_a_client_that_leaves_while_it_waits_for_a_worker_is_noticed(roomy, stream, index, state):
+    def states():
+        return [each["state"] for each in roomy.get("/admin/requests").json()["requests"]]
+
     roomy.wait_idle()
+    with frozen(roomy.worker_pids()[index]):
+        with roomy.send_and_hold([2 + stream] * 300, stream=stream, **ENDLESS):
+            wait_until(lambda: states() == [state])
+        wait_until(lambda: not states())
+    assert [each["restarts"] for each in roomy.wait_idle()["workers"]] == [0, 0]
 
 
 def test_300_long_prompts_dropped_at_once_twice_do_not_block_a_short_one(roomy):
     for _ in range(2):
-        clients = [send_request(roomy, [1] * 3000, **ENDLESS) for _ in range(300)]
+        clients = [roomy.send_and_hold([1] * 3000, **ENDLESS) for _ in range(300)]
         wait_until(lambda: worker(roomy, 0)["requests"]["waiting"] > 100)
         for client in clients:
             client.close()
@@ -231,7 +227,7 @@ def test_either_end_of_a_hand_off_may_die(tiny_model, server):
         for victim in (0, 1):
             pids = pair.worker_pids()
             with frozen(pids[1]):
-                stream = pair.stream([1] * 300, **SHORT)
+                stream = pair.stream([1] * 300, cache_salt=f"{victim}", **SHORT)
                 first = next(stream)
                 os.kill(pids[victim], signal.SIGKILL)
             assert token_ids([first, *stream]) == expected
