@@ -6,8 +6,9 @@ import re
 import subprocess
 
 import pytest
-from harness import BUILD, TIMEOUT_S
 from jsonschema import Draft202012Validator
+
+from harness import BUILD, TIMEOUT_S
 from schemas import (
     BOOLEAN,
     NULL,

@@ -15,6 +15,7 @@ import pytest
 
 from harness import Server, in_parallel, wait_until, workers
 from schemas import SCHEMAS, array, integer, record, string, validate
+from test_parallel import serve
 from tiny_model import EOS_TOKEN
 
 DEVICE = os.environ.get("ST_TEST_DEVICE", "cpu")
@@ -186,6 +187,13 @@ def test_a_prompt_s_scores_are_the_same_twice_though_it_is_cached(alone):
     alone.generate(request["prompt"])
     assert alone.generate(request["prompt"])["usage"]["cached_tokens"] > 0
     assert first[0] is None and len(first) == 200 and scores(alone, request) == first
+
+
+def test_workers_of_several_ranks_mask_and_score(tiny_model, alone):
+    with serve(tiny_model, (2, 1), (1, 2)) as server:
+        texts(complete(server, body(SCHEMAS["records"], n=6)), SCHEMAS["records"])
+        split = scores(server, scoring(0, 50))
+    assert split[1:] == pytest.approx(scores(alone, scoring(0, 50))[1:], abs=0.1)
 
 
 @pytest.mark.parametrize("sequences", [1, 3, 64])

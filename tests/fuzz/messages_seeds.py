@@ -1,5 +1,8 @@
-"""Writes frames' contents into the folder named: each type, followed by zeros of every length, among
-which is the shortest message of that type; and the same after the start of a sound submission."""
+"""Writes frames' contents into the folder named.
+
+Each type, and the start of a sound submission, is followed by zeros of every length. One of those
+is the shortest message of its type.
+"""
 
 import struct
 import sys

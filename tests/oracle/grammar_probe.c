@@ -5,8 +5,9 @@
  *   match "TEXT"         whether the text satisfies it
  *   walk SEED            a text that satisfies it, made of random bytes; null if it grows too long
  *   masks SEED COUNT     takes up to COUNT random tokens from masks, each checked against trying
- *                        every token's bytes; gives each mask's CPU seconds. Needs a model's folder as
- *                        the program's argument. */
+ *                        every token's bytes; gives each mask's CPU seconds
+ *
+ * `masks` needs a model's folder as the program's argument. */
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -89,7 +90,8 @@ static void check_masks(probe *p, st_matcher *matcher, long count) {
     for (long i = 0; i < count && !st_matcher_is_complete(matcher); i++) {
         clock_t start = clock();
         st_token_index_mask(p->index, matcher, mask);
-        st_buf_printf(&p->answer, "%s%g", i > 0 ? "," : "", (double)(clock() - start) / CLOCKS_PER_SEC);
+        st_buf_printf(&p->answer, "%s%g", i > 0 ? "," : "",
+                      (double)(clock() - start) / CLOCKS_PER_SEC);
         uint32_t chosen = 0, weights = 0;
         for (uint32_t token = 0; token < p->vocabulary; token++) {
             st_str bytes = p->tokens[token];

@@ -346,3 +346,27 @@ Test(block_pool, a_shared_block_is_free_only_when_its_last_reference_goes) {
     cr_expect_eq(st_block_pool_available(pool), 3);
     st_block_pool_free(pool);
 }
+
+Test(batcher, a_prompt_is_scored_once_and_in_order_across_a_preemption) {
+    open_worker(200, INFINITY, INFINITY);
+    add(10, 100);
+    st_run *run = add(3000, 1);
+    run->score_from = 1;
+    uint32_t next = 1;
+    for (int step = 0; step < 10; step++) {
+        const st_plan *plan = st_batcher_plan(batcher);
+        cr_assert_leq(plan->work.outputs, 1024);
+        for (uint32_t i = 0; i < plan->count; i++) {
+            const st_plan_entry *entry = &plan->entries[i];
+            if (entry->run != run || entry->scores + entry->draws == 0)
+                continue;
+            cr_assert_eq(st_plan_entry_first_position(entry), next);
+            next += entry->scores + entry->draws;
+        }
+        if (step == 1)
+            st_ledger_preempt(ledger, run);
+        retire();
+    }
+    cr_expect_eq(next, 3001);
+    cr_expect_eq(ledger->preemptions, 1);
+}
