@@ -174,6 +174,7 @@ static void finish_qkv(const projection *work, size_t row, float *sums) {
 }
 
 /* A norm alone has no sums: its result is the prepared row. */
+/* NOLINTNEXTLINE(readability-non-const-parameter): it has the type of every `finish` */
 static void finish_norm(const projection *work, size_t row, float *sums) {
     (void)sums;
     const st_cpu_step *step = work->step;

@@ -207,7 +207,9 @@ static void write_framing(assembly *a, const int64_t ids[ROLES]) {
 }
 
 static void write_merges(st_buf *out, st_str text) {
-    static const char HEADING[] = "#version";
+    static const char HEADING[] = "#version", MARK[] = "\xEF\xBB\xBF";
+    if (strncmp(text.data, MARK, sizeof MARK - 1) == 0) /* an editor's byte-order mark */
+        text = st_str_after(text, sizeof MARK - 1);
     for (const char *comma = ""; text.length > 0;) {
         const char *end = memchr(text.data, '\n', text.length);
         st_str line = st_str_slice(text, 0, end ? (size_t)(end - text.data) : text.length);

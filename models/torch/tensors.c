@@ -55,7 +55,8 @@ static bool is_rebuild(const st_pickle_value *name, const char *function) {
 }
 
 static bool wraps_tensor(const st_pickle_value *name) {
-    return is_rebuild(name, "_rebuild_parameter") || is_rebuild(name, "_rebuild_parameter_with_state");
+    return is_rebuild(name, "_rebuild_parameter") ||
+           is_rebuild(name, "_rebuild_parameter_with_state");
 }
 
 static bool is_text(const st_pickle_value *value) {

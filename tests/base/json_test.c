@@ -215,7 +215,8 @@ static void collect_item(void *written, const st_json *array, const st_json *ite
 Test(json, the_items_of_a_streamed_array_are_handed_over_and_not_kept) {
     st_buf written = {0};
     st_json_options options = {.streamed_key = "s", .take = collect_item, .context = &written};
-    st_json *root = parsed("{\"s\":[\"a\",{\"s\":\"b\"},[\"c\"],1],\"t\":[{\"s\":{\"u\":2}},[3]]}", options);
+    st_json *root =
+        parsed("{\"s\":[\"a\",{\"s\":\"b\"},[\"c\"],1],\"t\":[{\"s\":{\"u\":2}},[3]]}", options);
     cr_expect_str_eq(written.data, "abc?");
     cr_expect_eq(st_json_count(st_json_get(root, "s")), 0);
     const st_json *kept = st_json_first(st_json_get(root, "t"));

@@ -103,6 +103,13 @@ def test_what_cannot_be_assembled_is_refused(tmp_path, model_type, files, words)
         probe("encode", write_layout(tmp_path, model_type, {}, files))
 
 
+def test_a_byte_order_mark_before_the_merges_changes_nothing(tmp_path):
+    merges = write_layout(tmp_path, *LAYOUTS["gpt2"]) / "merges.txt"
+    expected = probe("encode", tmp_path, ["one two three"])
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes())
+    assert probe("encode", tmp_path, ["one two three"]) == expected
+
+
 def test_a_sentencepiece_model_alone_is_explained(tmp_path):
     (tmp_path / "tokenizer.model").touch()
     with pytest.raises(Refused, match=r"has neither tokenizer\.json nor .* call save_pretrained"):

@@ -13,7 +13,7 @@ static void exercise(const st_tokenizer *tokenizer, st_str text) {
         for (size_t i = 0; i < tokens.count; i++)
             ST_ASSERT((uint32_t)tokens.items[i] < st_tokenizer_size(tokenizer));
     for (size_t i = 0; i < text.length; i++) /* any ids at all, some of them negative */
-        ST_PUSH(&tokens, (signed char)text.data[i]);
+        ST_PUSH(&tokens, (uint8_t)text.data[i] - 8);
     st_buf decoded = {0};
     st_tokenizer_decode(tokenizer, tokens.items, tokens.count, &decoded);
     ST_ASSERT(st_utf8_valid_length(st_buf_str(&decoded)) == decoded.length);
