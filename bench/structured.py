@@ -98,7 +98,7 @@ def meets_bound(options: argparse.Namespace) -> bool:
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     for title, median in zip(cases, medians, strict=True):
         print(f"TPOT, {title:32}{median * 1e3:9.3f} ms{median / medians[0]:8.3f}")
-    met = max(medians) <= BOUND * medians[0]
+    met: bool = max(medians) <= BOUND * medians[0]
     print(f"{'within' if met else 'NOT within'} {BOUND:.2f}")
     return met
 

@@ -63,7 +63,7 @@ static st_sample_result *sample(table *t) {
 static double true_logprob(const table *t, uint32_t row, int32_t token) {
     double total = 0;
     for (uint32_t i = 0; i < t->vocabulary; i++)
-        total += exp(row_of(t, row)[i]);
+        total += exp((double)row_of(t, row)[i]);
     return row_of(t, row)[token] - log(total);
 }
 
