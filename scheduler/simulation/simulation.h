@@ -85,15 +85,15 @@ typedef struct {
 typedef struct st_simulation st_simulation;
 
 st_simulation *st_simulation_create(st_simulation_options options);
-void st_simulation_free(st_simulation *simulation);
+void st_simulation_free(st_simulation *world);
 
 /* Both come before the run, in any order of time. Requests are numbered from 0. */
-void st_simulation_add_request(st_simulation *simulation, st_simulated_request request);
-void st_simulation_add_fault(st_simulation *simulation, st_fault fault);
+void st_simulation_add_request(st_simulation *world, st_simulated_request given);
+void st_simulation_add_fault(st_simulation *world, st_fault fault);
 
 /* Runs until nothing is left to happen. Fails if a token is lost or repeated, a request does not
  * end exactly once, an audit finds a fault, or anything is still held at the end. */
-bool st_simulation_run(st_simulation *simulation, st_error *error);
+bool st_simulation_run(st_simulation *world, st_error *error);
 
-st_outcome st_simulation_outcome(const st_simulation *simulation, uint32_t request);
-st_simulation_counts st_simulation_count(const st_simulation *simulation);
+st_outcome st_simulation_outcome(const st_simulation *world, uint32_t request);
+st_simulation_counts st_simulation_count(const st_simulation *world);
