@@ -56,7 +56,7 @@ FAMILY_MODELS = {
         "num_attention_heads": 7,
         "num_key_value_heads": 1,
         "use_sliding_window": True,
-        "sliding_window": 130,
+        "sliding_window": 12,
         "max_window_layers": 1,
     },
     "qwen3": {
