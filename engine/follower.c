@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     st_rank *rank;
     st_step_waiter *waiter;
+    uint64_t steps_ended;
     int wake_fd;
     /* Steps for which the device has no room yet, kept aside so that they hold up no transfer. */
     st_message_reader *backlog;
@@ -56,7 +57,7 @@ static void queue_step(follower *self, const st_step_message *step) {
 
 /* False if the device has failed. */
 static bool run_steps(follower *self, st_error *error) {
-    for (st_step_end end; st_step_waiter_take(self->waiter, &end);)
+    for (st_step_end end; st_step_waiter_take(self->waiter, &end); self->steps_ended++)
         if (end.failure)
             return st_fail(error, "%s", end.failure->message);
     st_rank_message message;
@@ -64,6 +65,19 @@ static bool run_steps(follower *self, st_error *error) {
            st_rank_message_next(self->backlog, &message, error) == ST_READ_MESSAGE)
         queue_step(self, &message.step);
     return true;
+}
+
+/* Steps that have ended on rank 0 have all but ended here, so this wait is a moment's. It orders a
+ * move after them within this process, and not only by way of the others. */
+static bool catch_up(follower *self, uint64_t steps, st_error *error) {
+    while (run_steps(self, error)) {
+        if (self->steps_ended >= steps)
+            return true;
+        eventfd_t ignored = 0;
+        poll(&(struct pollfd){self->wake_fd, POLLIN, 0}, 1, -1);
+        eventfd_read(self->wake_fd, &ignored);
+    }
+    return false;
 }
 
 /* NULL for a lane that has closed here, of which rank 0 has yet to hear. */
@@ -76,6 +90,9 @@ static st_link_bundle *find_lane(const follower *self, uint64_t task) {
 
 static bool obey(follower *self, const st_rank_message *message, st_error *error) {
     const st_move_message *move = &message->move;
+    if ((message->type == ST_RANK_PUSH || message->type == ST_RANK_COPY) &&
+        !catch_up(self, move->after_steps, error))
+        return false;
     st_link_bundle *links = find_lane(self, message->task);
     switch (message->type) {
     case ST_RANK_STEP:

@@ -110,9 +110,9 @@ void st_host_tier_free(st_host_tier *tier) {
 void st_host_tier_push(st_host_tier *tier, bool saving, const uint32_t *blocks,
                        const uint32_t *places, uint32_t count) {
     if (tier->team)
-        st_team_tell(tier->team,
-                     &(st_rank_message){ST_RANK_COPY, tier->task,
-                                        .move = {saving, blocks, places, count, count}});
+        st_team_tell(tier->team, &(st_rank_message){ST_RANK_COPY, tier->task,
+                                                    .move = {saving, blocks, places, count, count,
+                                                             st_team_steps_ended(tier->team)}});
     size_t bytes = count * sizeof *blocks;
     copy *last = st_alloc(1, sizeof *last + 2 * bytes);
     last->saving = saving;

@@ -29,7 +29,10 @@ st_lane *st_lane_open(st_rank *rank, st_lane_options options) {
 
 void st_lane_push(st_lane *lane, bool sending, const uint32_t *blocks, uint32_t count) {
     st_rank_message order = {ST_RANK_PUSH, lane->task,
-                             .move = {.outward = sending, .blocks = blocks, .count = count}};
+                             .move = {.outward = sending,
+                                      .blocks = blocks,
+                                      .count = count,
+                                      .after_steps = st_team_steps_ended(lane->team)}};
     st_team_tell(lane->team, &order);
     st_link_bundle_push(lane->own, &order.move);
 }

@@ -35,6 +35,7 @@ struct st_team {
     ST_VECTOR(st_step_sequence) sequences; /* these three are the main thread's, for a step */
     ST_VECTOR(int32_t) tokens;
     ST_VECTOR(uint32_t) blocks;
+    uint64_t steps_begun;
 
     pthread_mutex_t lock; /* for what follows */
     pthread_cond_t heard;
@@ -225,6 +226,11 @@ void st_team_begin_step(st_team *team, const st_batch_sequence *sequences, uint3
                             (uint32_t)team->tokens.count, (uint32_t)team->blocks.count};
     st_team_tell(team, &(st_rank_message){.type = ST_RANK_STEP, .step = step});
     st_team_begin_work(team);
+    team->steps_begun++;
+}
+
+uint64_t st_team_steps_ended(const st_team *team) {
+    return team->steps_begun - team->unfinished;
 }
 
 uint64_t st_team_add_task(st_team *team, int wake_fd) {

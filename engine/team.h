@@ -29,6 +29,9 @@ void st_team_end_work(st_team *team);
 /* Has every follower run its part of a step, which begins shared work. */
 void st_team_begin_step(st_team *team, const st_batch_sequence *sequences, uint32_t count);
 
+/* How many steps have begun and ended, for the thread that begins and ends them. */
+uint64_t st_team_steps_ended(const st_team *team);
+
 /* A task is something in which every rank has a share. The eventfd is written at news of it. */
 uint64_t st_team_add_task(st_team *team, int wake_fd);
 void st_team_remove_task(st_team *team, uint64_t task);

@@ -37,6 +37,7 @@ static void code_move(codec *c, st_move_message *move, bool copy) {
     move->outward = code_choice(c, move->outward, true);
     move->blocks = code_array(c, move->blocks, &move->count, sizeof(uint32_t));
     move->host_blocks = code_array(c, move->host_blocks, &move->host_count, sizeof(uint32_t));
+    CODE(c, move->after_steps);
     c->malformed |= move->host_count != (copy ? move->count : 0);
 }
 

@@ -42,6 +42,7 @@ typedef struct {
     bool outward;
     const uint32_t *blocks, *host_blocks; /* the second only for a copy, and then as many */
     uint32_t count, host_count;
+    uint64_t after_steps; /* how many had ended on rank 0; no later one writes these blocks */
 } st_move_message;
 
 /* How a rank stands with its share of a lane or of the host tier's copies. */

@@ -150,16 +150,16 @@ def test_dummy_weights_are_the_same_model_in_every_layout(five_layers):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 def test_killing_either_end_in_mid_transfer_loses_no_request(tmp_path, victim):
-    """A token has 256 KiB of keys and values. On a GPU that keeps them on their way for long
-    enough; on the CPU, pausing one of the receiver's ranks does."""
-    wide = {"num_hidden_layers": 8, "num_attention_heads": 64, "num_key_value_heads": 64}
+    """On a GPU, a gibibyte of keys and values stays on its way for long enough. On the CPU, one of
+    the receiver's ranks is paused, with more due to it than a socket holds."""
+    layers, heads, length = (2, 16, 5) if DEVICE == "cpu" else (8, 64, 4000)
+    wide = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": heads}
     model = make_tiny_model(tmp_path)
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, **wide, "head_dim": 128}))
-    length = 30 if DEVICE == "cpu" else 4000
     request = body(0, length, 6, logit_bias={"9": 100})
     cache = {"blocks": length // 64 + 2, "prefix_reuse": False}
-    batch = {"rows": 4096, "sequences": 8}
+    batch = {"rows": length + 8, "sequences": 8}
     with serve(model, (2, 1), (2, 1), cache=cache, batch=batch, dummy_weights=True) as server:
         expected = server.generate(**request)
         pids = [each["pids"] for each in server.wait_idle()["workers"]]
