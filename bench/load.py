@@ -1,4 +1,4 @@
-"""Sends given requests to POST /generate through `stctl bench`, and returns when each token came."""
+"""Sends requests to POST /generate through `stctl bench`, and returns when each token came."""
 
 import json
 import subprocess

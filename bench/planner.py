@@ -1,4 +1,4 @@
-"""Profiles a device, then sets the planner's attainment beside a real server's, on the same requests.
+"""Profiles a device, then compares predicted with real attainment on the same requests.
 
 The rates lie around the goodput that the planner predicts, and are chosen before the server runs.
 """

@@ -45,5 +45,5 @@ st_step_times st_step_times_scale(const st_step_fit *fit, st_model_shape model,
                                   uint32_t tensor_parallel, uint32_t pipeline_parallel,
                                   st_link_speed link);
 
-/* The time of one stage. `times` is an st_step_times. */
-double st_step_times_predict_s(const void *times, st_step_work work);
+/* The time of one stage. `context` is an st_step_times. */
+double st_step_times_predict_s(const void *context, st_step_work work);

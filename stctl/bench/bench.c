@@ -212,7 +212,7 @@ static const st_summary *last_run(const bench *b) {
 static st_exit measure(bench *b, double rate, uint32_t concurrency, st_error *error) {
     st_load_options options = b->load;
     options.rate = rate;
-    options.concurrency = concurrency;
+    options.concurrency = ST_MIN(concurrency, b->workload.count);
     st_summary run = st_summary_of(&options, st_load_run(&options));
     ST_PUSH(&b->report.runs, run);
     if (options.progress) {

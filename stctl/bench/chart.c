@@ -100,7 +100,7 @@ void st_chart_line(const st_chart *chart, const st_point *points, size_t count, 
 void st_chart_rule(const st_chart *chart, bool of_x, double value, const char *label) {
     draw_across(chart, of_x, value, "rule");
     if (of_x)
-        draw_text(chart, fmin(left_of(chart, value), RIGHT - 20), TOP - 6, "middle", label);
+        draw_text(chart, fmin(left_of(chart, value), RIGHT - 20), TOP - 8, "middle", label);
     else
         draw_text(chart, LEFT + 6, top_of(chart, value) + 14, "start", label);
 }

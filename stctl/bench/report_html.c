@@ -117,8 +117,10 @@ static void draw_breakdown(const page *p) {
         st_summary_name(p->runs[i], name, sizeof name);
         st_chart_row_label(&chart, i, name);
         double at_s = 0;
-        for (size_t part = 0; part < ST_COUNT(LABELS); at_s += p->runs[i]->parts_s[part++])
+        for (size_t part = 0; part < ST_COUNT(LABELS); part++) {
             st_chart_bar(&chart, i, at_s, at_s + p->runs[i]->parts_s[part], COLOURS[part]);
+            at_s += p->runs[i]->parts_s[part];
+        }
     }
     st_chart_begin_key(&chart);
     for (size_t part = 0; part < ST_COUNT(LABELS); part++)

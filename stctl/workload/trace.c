@@ -159,6 +159,9 @@ bool st_trace_parse(st_trace *trace, st_str text, st_error *error) {
         return st_fail(error, "line 1: it is UTF-16, compressed or a workbook; save it as CSV or "
                               "JSON in UTF-8");
     st_str content = st_trace_trim(text);
+    for (const char *end; content.length > 0 && content.data[0] == '#' &&
+                          (end = memchr(content.data, '\n', content.length));)
+        content = st_trace_trim(after(content, (size_t)(end - content.data)));
     bool json = content.length > 0 && (content.data[0] == '{' || content.data[0] == '[');
     if (!(json ? st_trace_parse_json : st_trace_parse_csv)(trace, text, error))
         return false;

@@ -44,13 +44,17 @@ static bool read_prompt(const st_json *prompt, st_trace_entry *entry, st_error *
     return ok || st_fail(error, "prompt must be a string or an array of token ids");
 }
 
+static bool is_called(st_str text, const char *name) {
+    text = st_trace_trim(text);
+    return text.length == strlen(name) && strncasecmp(text.data, name, text.length) == 0;
+}
+
 /* The string under either of two keys, in any case. */
 static bool find_string(const st_json *object, const char *key, const char *other, st_str *text) {
     if (st_json_type_of(object) != ST_JSON_OBJECT)
         return false;
     ST_JSON_FOREACH (member, object) {
-        const char *name = st_json_key(member).data;
-        if (strcasecmp(name, key) == 0 || strcasecmp(name, other) == 0)
+        if (is_called(st_json_key(member), key) || is_called(st_json_key(member), other))
             return st_json_string(member, text);
     }
     return false;
@@ -66,10 +70,10 @@ static bool read_conversation(const st_json *turns, st_trace_entry *entry, st_er
             return st_fail(error, "a turn must say who it is \"from\"");
         if (!find_string(turn, "value", "content", &text) || text.length == 0)
             continue;
-        bool person = !strcasecmp(speaker.data, "human") || !strcasecmp(speaker.data, "user");
+        bool person = is_called(speaker, "human") || is_called(speaker, "user");
         if (person && entry->text.length == 0) {
             st_buf_append_str(&entry->text, text);
-        } else if (!person && entry->text.length > 0 && strcasecmp(speaker.data, "system") != 0) {
+        } else if (!person && entry->text.length > 0 && !is_called(speaker, "system")) {
             st_buf_append_str(&entry->answer, text);
             break;
         }

@@ -175,7 +175,7 @@ def test_prompts_share_only_what_the_trace_says_and_nothing_with_another_run(scr
 
 def test_a_conversation_gives_its_first_exchange(scripted, tiny_model, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
-    turns = [("gpt", "Hello"), ("human", "Why?"), ("gpt", "Because of it."), ("human", "Oh")]
+    turns = [("gpt", "Hello"), (" Human ", "Why?"), ("gpt", "Because of it."), ("human", "Oh")]
     talks = [turns, turns[:2]]
     rows = [{"conversations": [{"from": a, "value": b} for a, b in talk]} for talk in talks]
     trace = saved(tmp_path, json.dumps(rows, indent=1))
@@ -206,6 +206,7 @@ SAVED_AS = {
     "unsorted": "\n".join(AZURE.splitlines()[i] for i in (0, 3, 1, 0, 2)),
     "mooncake": MOONCAKE,
     "jsonl-mark-crlf-blanks": "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
+    "jsonl-title": "# November\n" + MOONCAKE,
     "key-case": MOONCAKE.upper(),
     "array": "[" + MOONCAKE.replace("}\n{", "},\n{") + "]",
 }

@@ -84,7 +84,9 @@ def test_the_table_is_ranked_and_its_winner_is_written_as_a_config(plan, tmp_pat
     assert all(row["attainment"] >= 0.9 and row["gpus"] <= 4 for row in rows)
     config = checked(tmp_path / "out.json")
     keys = ("role", "tensor_parallel", "pipeline_parallel")
-    expected = [[pool[k] for k in keys] for pool in rows[0]["pools"] for _ in range(pool["workers"])]
+    expected = [
+        [pool[k] for k in keys] for pool in rows[0]["pools"] for _ in range(pool["workers"])
+    ]
     assert [[worker[k] for k in keys] for worker in config["workers"]] == expected
     devices = [device for worker in config["workers"] for device in worker["devices"]]
     assert len(set(devices)) == len(devices) == rows[0]["gpus"]
@@ -93,7 +95,10 @@ def test_the_table_is_ranked_and_its_winner_is_written_as_a_config(plan, tmp_pat
 
 @pytest.mark.parametrize(
     ("flags", "verdict"),
-    [("--link-gbs 0.1", "Colocating wins"), ("--tpot-ms 5.5 --output-tokens 40", "Disaggregating wins")],
+    [
+        ("--link-gbs 0.1", "Colocating wins"),
+        ("--tpot-ms 5.5 --output-tokens 40", "Disaggregating wins"),
+    ],
 )
 def test_it_says_who_wins_and_what_it_assumed(plan, flags, verdict):
     text = plan(f"{SMALL} --gpus 2 --layout both:2 --layout prefill:1,decode:1 {flags}").stdout
@@ -105,7 +110,9 @@ def test_a_model_that_fills_a_gpu_is_divided_within_nodes(plan, tmp_path):
     rows = layouts(plan(f"{flags} 2", num_hidden_layers=64))
     pools = [pool for row in rows for pool in row["pools"]]
     assert {pool["tensor_parallel"] * pool["pipeline_parallel"] for pool in pools} == {2}
-    assert [w["devices"] for w in checked(tmp_path / "out.json")["workers"]] == [["cuda:0", "cuda:1"]]
+    assert [w["devices"] for w in checked(tmp_path / "out.json")["workers"]] == [
+        ["cuda:0", "cuda:1"]
+    ]
     assert (tmp_path / "out.json").read_text().count("node 1: stserve worker --join") == 1
     assert "leaves no KV cache" in plan(f"{flags} 1", num_hidden_layers=64).stderr
 
