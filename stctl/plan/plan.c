@@ -158,14 +158,14 @@ const st_command ST_COMMAND_PLAN = {
     .help = "  --model NAME|DIR  only its config is read\n"
             "  --gpus N         how many there are\n"
             "  --gpus-per-node N  no worker lies across two nodes (8)\n"
-            "  --profile FILE   what `stserve --profile` measured (an H100's)\n"
+            "  --profile FILE   what `stserve --profile` measured\n"
             "  --link-gbs GB/S, --link-latency-us US, --network-gbs GB/S\n"
             "                   assumed within a node, and between nodes (300, 20, 40)\n"
             "  --layout LAYOUT  only this one, such as both:8 or prefill:2:tp2,decode:4; may be\n"
             "                   repeated. With --rate, predicts its attainment\n"
             "  --output FILE    write the first layout's config\n" ST_WORKLOAD_HELP
             "\nExample: stctl plan --model Qwen/Qwen3-8B --gpus 8 --trace azure.csv \\\n"
-            "           --ttft-ms 500 --tpot-ms 25 --output cluster.json\n",
+            "           --ttft-ms 500 --tpot-ms 25 --profile h100.json --output cluster.json\n",
     .flags = FLAGS,
     .flag_count = FLAG_COUNT,
     .run = run,
