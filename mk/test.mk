@@ -1,7 +1,8 @@
 # Each folder of C files under tests/ is one Criterion program; pytest finds the rest.
-.PHONY: test test-plain test-sanitized test-threads test-chaos
+.PHONY: test test-programs test-plain test-sanitized test-threads test-chaos
 
 SUITES := $(foreach folder,$(FOLDERS),$(if $(call objects,tests/$(folder)),$(BUILD)/tests/$(folder)))
+TEST_JOBS ?= 3
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
 $(foreach folder,$(FOLDERS),$(call objects,tests/$(folder))): | $(DEPS)/test.ok
@@ -30,6 +31,8 @@ $(CLIENT_CHECKS:%=check-%): check-%: $(BUILD)/stserve
 	@$(MAKE) $(BUILD)/clients/$*/$*.ok VENV=$(BUILD)/clients/$*
 	ST_BUILD=$(BUILD) PYTHONPATH=tests/e2e $(BUILD)/clients/$*/bin/python tests/clients/check_$*.py $(ARGS)
 
+test-programs: all $(SUITES) $(BUILD)/tests/probe $(PROBES)
+
 test:
 	@$(MAKE) test-plain
 	@$(MAKE) test-sanitized
@@ -40,10 +43,10 @@ COUNT_SKIPS = awk -F' \# SKIP ' 'NF > 1 { n[$$2]++ } END { for (why in n) print 
 # Without abort_on_error, Criterion would pass a test that leaks.
 test-plain: export ASAN_OPTIONS ?= abort_on_error=1
 test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
-test-plain: all $(SUITES) $(BUILD)/tests/probe $(PROBES) $(VENV)/test.ok
+test-plain: test-programs $(VENV)/test.ok
 	@for suite in $(SUITES); do echo $$suite; $$suite --tap=$$suite.tap || exit; \
 	    $(COUNT_SKIPS) $$suite.tap; done
-	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q $(ARGS)
+	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
 
 # The default model would take minutes under the sanitizers, through the code that small ones run.
 test-sanitized:

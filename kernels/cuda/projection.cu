@@ -10,7 +10,11 @@ namespace st {
 static void multiply_with_blas(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                                const st_matrix *matrix, uint32_t rows) {
     Device *device = step->device;
-    if (epilogue.kind == Epilogue::QKV || epilogue.kind == Epilogue::GATED) {
+    bool paired = epilogue.kind == Epilogue::QKV || epilogue.kind == Epilogue::GATED;
+    if (paired && rows <= UNROUNDED_ROWS) {
+        blas_multiply(device, Product::STORE_FP32, step->products, in, matrix, rows);
+        finish_products(device, epilogue, reinterpret_cast<float *>(step->products), in, rows);
+    } else if (paired) {
         blas_multiply(device, Product::STORE, step->products, in, matrix, rows);
         finish_products(device, epilogue, step->products, in, rows);
     } else if (epilogue.kind == Epilogue::ACTIVATED) {

@@ -33,7 +33,7 @@ static bool set_up(st_step *step, st_error *error) {
         !allocate(step, &step->rotations, rotations + spec.head_dim, error) ||
         !allocate(step, &step->normed, ST_MAX(rows, spec.max_outputs) * spec.hidden, error) ||
         !allocate(step, &step->norm_factors, rows, error) ||
-        !allocate(step, &step->products, rows * widest, error) ||
+        !allocate(step, &step->products, ST_MAX(rows, 2 * UNROUNDED_ROWS) * widest, error) ||
         !allocate(step, &step->partials, decode_partial_floats(spec, step->decode_grid), error) ||
         !allocate(step, &step->counters, counters, error))
         return false;

@@ -5,6 +5,11 @@
 
 #include "kernels/cuda/batch.h"
 
+namespace st {
+/* Up to this many rows of products stay in fp32 for their epilogue, which then costs nothing. */
+constexpr uint32_t UNROUNDED_ROWS = 128;
+} // namespace st
+
 struct st_step {
     st::Device *device;
     st_step_spec spec;

@@ -65,24 +65,32 @@ void normalize_rows(Device *device, uint16_t *out, const uint16_t *x, const st_m
            *matrix);
 }
 
-/* A thread loads BATCH pairs before it stores any, to keep memory busy. */
-template <st_dtype TYPE>
+template <st_dtype TYPE> static __device__ float4 widen(uint2 four) {
+    return unpack4<TYPE>(four);
+}
+
+template <st_dtype TYPE> static __device__ float4 widen(float4 four) {
+    return four;
+}
+
+/* A thread loads BATCH pairs of fours before it stores any, to keep memory busy. */
+template <st_dtype TYPE, typename Four>
 static __global__ __launch_bounds__(THREADS) void finish_row(Epilogue epilogue,
-                                                             const uint16_t *products,
+                                                             const Four *products,
                                                              const uint16_t *x) {
     start_next_kernel();
     wait_for_earlier_kernels();
     uint32_t row = blockIdx.x, pairs = epilogue.features / 2;
     uint32_t half = epilogue.kind == Epilogue::QKV ? epilogue.cache.head_dim / 2 : pairs;
     uint32_t first = (blockIdx.y * BATCH * THREADS + threadIdx.x) * 4;
-    products += size_t{row} * epilogue.features;
-    uint2 low[BATCH], high[BATCH];
+    products += size_t{row} * epilogue.features / 4;
+    Four low[BATCH], high[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
         uint32_t pair = first + i * THREADS * 4;
         if (pair < pairs) {
-            low[i] = *reinterpret_cast<const uint2 *>(products + pair / half * half + pair);
-            high[i] = *reinterpret_cast<const uint2 *>(products + pair / half * half + pair + half);
+            low[i] = products[(pair / half * half + pair) / 4];
+            high[i] = products[(pair / half * half + pair + half) / 4];
         }
     }
     float factor = epilogue.scaled ? row_norm_factor<TYPE>(x + size_t{row} * epilogue.inputs,
@@ -94,8 +102,8 @@ static __global__ __launch_bounds__(THREADS) void finish_row(Epilogue epilogue,
         if (pair >= pairs)
             break;
         uint32_t feature = pair / half * half + pair;
-        float4 a = with_bias(epilogue, unpack4<TYPE>(low[i]) * factor, feature);
-        float4 b = with_bias(epilogue, unpack4<TYPE>(high[i]) * factor, feature + half);
+        float4 a = with_bias(epilogue, widen<TYPE>(low[i]) * factor, feature);
+        float4 b = with_bias(epilogue, widen<TYPE>(high[i]) * factor, feature + half);
         if (epilogue.kind == Epilogue::QKV) {
             finish_qkv<TYPE>(epilogue, row, pair / half, pair % half, a, b);
         } else if (epilogue.kind == Epilogue::GATED) {
@@ -107,11 +115,22 @@ static __global__ __launch_bounds__(THREADS) void finish_row(Epilogue epilogue,
     }
 }
 
+template <typename Four>
+static void finish_fours(Device *device, const Epilogue &epilogue, const Four *products,
+                         const uint16_t *x, uint32_t rows) {
+    dim3 grid(rows, ST_CEIL_DIV(epilogue.features, THREADS * BATCH * 8));
+    launch(device, {"finish_row", grid, THREADS}, ST_KERNEL_FOR(device, finish_row, Four), epilogue,
+           products, x);
+}
+
 void finish_products(Device *device, const Epilogue &epilogue, const uint16_t *products,
                      const uint16_t *x, uint32_t rows) {
-    dim3 grid(rows, ST_CEIL_DIV(epilogue.features, THREADS * BATCH * 8));
-    launch(device, {"finish_row", grid, THREADS}, ST_KERNEL_FOR(device, finish_row), epilogue,
-           products, x);
+    finish_fours(device, epilogue, reinterpret_cast<const uint2 *>(products), x, rows);
+}
+
+void finish_products(Device *device, const Epilogue &epilogue, const float *products,
+                     const uint16_t *x, uint32_t rows) {
+    finish_fours(device, epilogue, reinterpret_cast<const float4 *>(products), x, rows);
 }
 
 /* Sixteen threads take a head, and a block takes some of one row's. */

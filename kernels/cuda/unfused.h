@@ -13,6 +13,8 @@ void normalize_rows(Device *device, uint16_t *out, const uint16_t *x, const st_m
 /* For QKV, GATED and ACTIVATED. `x` is what the products were made from. */
 void finish_products(Device *device, const Epilogue &epilogue, const uint16_t *products,
                      const uint16_t *x, uint32_t rows);
+void finish_products(Device *device, const Epilogue &epilogue, const float *products,
+                     const uint16_t *x, uint32_t rows);
 
 /* For QKV with a norm over each query and key head. The products have their bias. */
 void finish_normed_heads(Device *device, const Epilogue &epilogue, const uint16_t *products,
