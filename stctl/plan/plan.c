@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/config_schema.h"
+#include "base/embed.h"
 #include "base/output_file.h"
 #include "models/hub.h"
 #include "stctl/output.h"
@@ -44,13 +45,15 @@ typedef struct {
 /* NVLink and a 400 Gbit/s adapter for each GPU; Unix sockets and 10 Gbit/s Ethernet. */
 static const assumptions OF_GPUS = {300, 20, 40}, OF_CPUS = {1, 50, 1};
 
+ST_EMBED(st_h100_profile, "stctl/plan/h100.json");
+
 static bool read_profile(st_plan_question *question, const char *path, st_error *error) {
     st_buf text = {0};
     if (!path)
-        return st_fail(error, "plan needs a --profile, which `stserve --profile` writes");
-    bool read = st_buf_read_file(&text, path, MAX_PROFILE_BYTES, error);
+        st_buf_puts(&text, st_h100_profile);
+    bool read = !path || st_buf_read_file(&text, path, MAX_PROFILE_BYTES, error);
     bool parsed = read && st_profile_parse(&question->profile, st_buf_str(&text), error);
-    if (read && !parsed)
+    if (path && read && !parsed)
         st_error_prefix(error, "%s", path);
     st_buf_free(&text);
     if (parsed)
@@ -158,14 +161,14 @@ const st_command ST_COMMAND_PLAN = {
     .help = "  --model NAME|DIR  only its config is read\n"
             "  --gpus N         how many there are\n"
             "  --gpus-per-node N  no worker lies across two nodes (8)\n"
-            "  --profile FILE   what `stserve --profile` measured\n"
+            "  --profile FILE   what `stserve --profile` measured (an H100's)\n"
             "  --link-gbs GB/S, --link-latency-us US, --network-gbs GB/S\n"
             "                   assumed within a node, and between nodes (300, 20, 40)\n"
             "  --layout LAYOUT  only this one, such as both:8 or prefill:2:tp2,decode:4; may be\n"
             "                   repeated. With --rate, predicts its attainment\n"
             "  --output FILE    write the first layout's config\n" ST_WORKLOAD_HELP
             "\nExample: stctl plan --model Qwen/Qwen3-8B --gpus 8 --trace azure.csv \\\n"
-            "           --ttft-ms 500 --tpot-ms 25 --profile h100.json --output cluster.json\n",
+            "           --ttft-ms 500 --tpot-ms 25 --output cluster.json\n",
     .flags = FLAGS,
     .flag_count = FLAG_COUNT,
     .run = run,

@@ -157,3 +157,11 @@ def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_mode
     assert "every rate held" in run_stctl("plan", *flags.split()).stdout
     with Server(tiny_model, config=json.loads((tmp_path / "out.json").read_text())) as server:
         assert server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]["decode"] == "w1"
+
+
+def test_the_h100_profile_is_built_in(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(shape.CONFIG))
+    flags = f"--model {tmp_path} {SMALL} --gpus 1 --layout both:1 --rate 0.01 --json"
+    result = run_stctl("plan", *flags.split(), "--ttft-ms", "500", "--tpot-ms", "25")
+    assert 4.85 < layouts(result)[0]["tpot_p90_ms"] < 7  # reading the weights takes 4.85 ms
+    assert "H100" in json.loads(result.stdout)["device"]
