@@ -52,7 +52,12 @@ static double rate_alone(const st_scenario *scenario, const st_worker_kind *kind
     return st_forecast_goodput(scenario, &alone, guess, SURVEY_TOLERANCE, &unbounded).rate;
 }
 
-void st_survey_run(st_survey *survey, const st_scenario *scenario) {
+/* A short run flatters, so a wider worker gets more requests and every run lasts about as long. */
+void st_survey_run(st_survey *survey, const st_scenario *whole) {
+    st_scenario first = *whole;
+    first.request_count =
+        ST_MIN(first.request_count, ST_SURVEY_REQUESTS * st_worker_kind_ranks(&survey->kind));
+    const st_scenario *scenario = &first;
     means mean = means_of(scenario, &survey->kind);
     st_demand *prompts = st_copy(scenario->requests, scenario->request_count, sizeof *prompts);
     for (uint32_t i = 0; i < scenario->request_count; i++)
@@ -176,16 +181,24 @@ static st_candidate best_split(const st_survey *surveys, size_t count, size_t pr
     return best;
 }
 
+/* The simplest topology that works is always a candidate, since it is what the others must beat. */
+static void consider_of_a_sort(st_candidate *best, st_candidate candidate) {
+    if (best[0].estimate == 0)
+        best[0] = candidate;
+    else
+        consider(best + 1, ST_CANDIDATES_OF_A_SORT - 1, candidate);
+}
+
 size_t st_candidates_choose(const st_survey *surveys, size_t survey_count, st_hardware hardware,
                             st_candidate candidates[ST_MAX_CANDIDATES]) {
     st_candidate best[ST_MAX_CANDIDATES] = {0};
     for (size_t i = 0; i < survey_count; i++) {
         st_topology colocated = {.pools[ST_ROLE_BOTH].kind = surveys[i].kind};
         fill_pool(&colocated, ST_ROLE_BOTH, hardware);
-        consider(best, ST_CANDIDATES_OF_A_SORT, st_candidate_of(&colocated, surveys, survey_count));
+        consider_of_a_sort(best, st_candidate_of(&colocated, surveys, survey_count));
         for (size_t j = 0; j < survey_count; j++)
-            consider(best + ST_CANDIDATES_OF_A_SORT, ST_CANDIDATES_OF_A_SORT,
-                     best_split(surveys, survey_count, i, j, hardware));
+            consider_of_a_sort(best + ST_CANDIDATES_OF_A_SORT,
+                               best_split(surveys, survey_count, i, j, hardware));
     }
     size_t count = 0;
     for (size_t i = 0; i < ST_MAX_CANDIDATES; i++)

@@ -12,7 +12,9 @@ typedef struct {
     double rates[ST_ROLES]; /* requests a second that one such worker can take in each role */
 } st_survey;
 
-void st_survey_run(st_survey *survey, const st_scenario *scenario);
+enum { ST_SURVEY_REQUESTS = 200 }; /* that it takes, for each rank */
+
+void st_survey_run(st_survey *survey, const st_scenario *whole);
 
 typedef struct {
     uint32_t gpus, gpus_per_node;
@@ -32,7 +34,8 @@ typedef struct {
 
 enum { ST_CANDIDATES_OF_A_SORT = 3, ST_MAX_CANDIDATES = 2 * ST_CANDIDATES_OF_A_SORT };
 
-/* The likeliest colocated topologies, and the likeliest disaggregated ones. Returns how many. */
+/* The simplest and the likeliest topologies, both colocated and disaggregated. The surveys come
+ * simplest first. Returns how many. */
 size_t st_candidates_choose(const st_survey *surveys, size_t survey_count, st_hardware hardware,
                             st_candidate candidates[ST_MAX_CANDIDATES]);
 

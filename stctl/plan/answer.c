@@ -10,7 +10,6 @@
 
 enum {
     MOST_SIMULATED_GPUS = 32,
-    SURVEY_REQUESTS = 400,
     LEAST_REQUESTS = 1000,
     MOST_REQUESTS_A_GPU = 1000,
 };
@@ -125,7 +124,7 @@ static void list_named(planning *p, const st_topology *named, size_t count) {
 }
 
 static void list_candidates(planning *p, const st_topology *named, size_t named_count) {
-    use_requests(p, SURVEY_REQUESTS);
+    use_requests(p, ST_SURVEY_REQUESTS * p->part.gpus_per_node);
     run_jobs(&(jobs){p, run_survey, "Surveying kinds of worker", p->surveys.count, 0, 0});
     for (size_t i = 0; i < named_count; i++)
         ST_PUSH(&p->candidates, st_candidate_of(&named[i], p->surveys.items, p->surveys.count));

@@ -81,6 +81,7 @@ def test_the_table_is_ranked_and_its_winner_is_written_as_a_config(plan, tmp_pat
     assert rates == sorted(rates, reverse=True)
     assert 0 < rates[0] < 4 / (1000 * ROW_MS / 1e3) * 1.2  # its last queue is never worked off
     assert {row["colocated"] for row in rows} == {True, False}
+    assert "both:4" in [row["layout"] for row in rows]
     assert all(row["attainment"] >= 0.9 and row["gpus"] <= 4 for row in rows)
     config = checked(tmp_path / "out.json")
     keys = ("role", "tensor_parallel", "pipeline_parallel")
