@@ -94,6 +94,12 @@ static float folding_scale(const st_tensor &gain) {
 }
 
 static bool fill(Device *device, st_matrix *matrix, const st_matrix_spec *spec, st_error *error) {
+    // Rows are read 16 bytes at a time. Every width but the vocabulary is some matrix's input.
+    if (matrix->inputs % 8 != 0)
+        return st_fail(
+            error,
+            "the model has a layer %u wide, but CUDA workers need multiples of 8; use --device cpu",
+            matrix->inputs);
     size_t bytes = size_t{matrix->features} * matrix->inputs * sizeof(uint16_t);
     if (!(matrix->weights = static_cast<uint16_t *>(device_alloc(device, bytes, error))))
         return false;

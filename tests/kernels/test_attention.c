@@ -12,7 +12,7 @@ static const tolerance ALLOWED = {2, 6, .by_row = true};
 static const geometry MODELS[] = {
     HEADS(2, 2, 64, 16),  HEADS(9, 3, 64, 64),    HEADS(7, 1, 64, 128), HEADS(16, 1, 64, 32),
     HEADS(4, 2, 80, 32),  HEADS(3, 1, 96, 16),    HEADS(1, 1, 128, 32), HEADS(8, 2, 128, 64),
-    HEADS(7, 1, 128, 16), HEADS(16, 1, 128, 128),
+    HEADS(7, 1, 128, 16), HEADS(16, 1, 128, 128), HEADS(17, 1, 64, 64), HEADS(40, 2, 128, 32),
 };
 
 static const geometry LARGE_MODELS[] = {HEADS(32, 8, 128, 64), HEADS(9, 3, 64, 16),
