@@ -1,14 +1,15 @@
 """pytorch_model.bin gives the weights that safetensors gives, and nothing in it is ever run."""
 
-import json
 import os
 import re
+import shutil
 import zipfile
 
 import pytest
 
+from make_torch_files import FILES, FOLDER, MODEL
 from probe import Refused, probe
-from tiny_model import make_tiny_model, random_weights
+from tiny_model import make_tiny_model
 from torch_files import Call, Storage, legacy, tensor, zipped
 
 WEIGHTS = "pytorch_model.bin"
@@ -39,23 +40,13 @@ def test_each_layout_gives_the_same_weights(tmp_path, layout, shards, dtype):
     assert probe("weights", make_tiny_model(ours, dtype=dtype, seed=1, **SMALL)) != expected
 
 
-@pytest.mark.parametrize("zip_layout", [True, False])
-def test_what_pytorch_itself_saves_is_read(tmp_path, zip_layout):
-    torch = pytest.importorskip("torch")
-    model = make_tiny_model(tmp_path, dtype="float32", **SMALL)
+@pytest.mark.parametrize("name", FILES)
+def test_what_pytorch_itself_saved_is_read(tmp_path, name):
+    model = make_tiny_model(tmp_path, dtype="float32", **MODEL)
     expected = probe("weights", model)
     (model / "model.safetensors").unlink()
-    values = random_weights(json.loads((model / "config.json").read_text()), 0)
-    state = torch.nn.Linear(1, 1).state_dict()  # for its attributes
-    state.clear()
-    state |= {name: torch.from_numpy(array).float() for name, array in values.items()}
-    state["lm_head.weight"] = state["transformer.wte.weight"]
-    parameters = {name: torch.nn.Parameter(value) for name, value in state.items()}
-    parameters["lm_head.weight"].note = "an attribute"
-    for saved, protocol in [(state, 2), (parameters, 5)]:
-        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zip_layout}
-        torch.save(saved, model / WEIGHTS, **options)
-        assert probe("weights", model) == expected
+    shutil.copyfile(FOLDER / name, model / WEIGHTS)
+    assert probe("weights", model) == expected
 
 
 def test_an_archive_with_64_bit_sizes_is_read(folder):
