@@ -225,7 +225,15 @@ static void read_byte_level(void *target, st_fields *component) {
     (void)component;
 }
 
-static void read_file(st_tokenizer *tokenizer, st_fields *file, const st_merge_list *merges) {
+/* Points `file` at whichever of the two holds the part that counts. */
+static st_fields *source_of(const char *key, st_fields *file, const st_json *root,
+                            const st_json *amendments) {
+    file->object = st_json_get(amendments, key) ? amendments : root;
+    return file;
+}
+
+static void read_file(st_tokenizer *tokenizer, st_fields *file, const st_merge_list *merges,
+                      const char *settings_folder) {
     static const st_component TYPES[] = {{"ByteLevel", read_byte_level},
                                          {"TemplateProcessing", read_template}};
     static const st_component_kind KIND = {"post_processor", "processors", TYPES, ST_COUNT(TYPES)};
@@ -234,16 +242,28 @@ static void read_file(st_tokenizer *tokenizer, st_fields *file, const st_merge_l
     tokenizer->bpe = st_bpe_read(&model, merges);
     if (model.failed)
         st_fields_fail(file, "model: %s", mistake.message);
-    st_normalizer_read(&tokenizer->normalizer, file);
-    st_pre_tokenizer_read(&tokenizer->pre_tokenizer, file);
-    tokenizer->decoder = st_decoder_read(file);
-    if (file->failed)
-        return;
-    read_tokens(tokenizer, file);
-    st_components_read(&KIND, file, tokenizer);
+    const st_json *root = file->object;
+    st_fields_get(file, "added_tokens", ST_JSON_ARRAY);
+    st_json *amendments = NULL;
+    if (settings_folder && !file->failed) {
+        amendments = st_tokenizer_amendments(settings_folder, root,
+                                             st_bpe_vocabulary(tokenizer->bpe), &mistake);
+        if (!amendments)
+            st_fields_fail(file, "%s", mistake.message);
+    }
+    st_normalizer_read(&tokenizer->normalizer, source_of("normalizer", file, root, amendments));
+    st_pre_tokenizer_read(&tokenizer->pre_tokenizer,
+                          source_of("pre_tokenizer", file, root, amendments));
+    tokenizer->decoder = st_decoder_read(source_of("decoder", file, root, amendments));
+    if (!file->failed) {
+        read_tokens(tokenizer, source_of("added_tokens", file, root, amendments));
+        st_components_read(&KIND, source_of(KIND.key, file, root, amendments), tokenizer);
+    }
+    st_json_free(amendments);
 }
 
-st_tokenizer *st_tokenizer_parse(st_str json, st_error *error) {
+/* `settings_folder` may be NULL. */
+static st_tokenizer *parse(st_str json, const char *settings_folder, st_error *error) {
     st_merge_list merges = {0};
     st_json_options options = {
         .streamed_key = "merges", .take = st_merge_list_take, .context = &merges};
@@ -251,7 +271,7 @@ st_tokenizer *st_tokenizer_parse(st_str json, st_error *error) {
     st_tokenizer *tokenizer = st_alloc(1, sizeof *tokenizer);
     st_fields file = {root, error, !root};
     if (root)
-        read_file(tokenizer, &file, &merges);
+        read_file(tokenizer, &file, &merges, settings_folder);
     else
         st_error_set(error, "%s; mend the file or download it again", error->message);
     st_json_free(root);
@@ -260,6 +280,10 @@ st_tokenizer *st_tokenizer_parse(st_str json, st_error *error) {
         return tokenizer;
     st_tokenizer_free(tokenizer);
     return NULL;
+}
+
+st_tokenizer *st_tokenizer_parse(st_str json, st_error *error) {
+    return parse(json, NULL, error);
 }
 
 st_tokenizer *st_tokenizer_load(const char *folder, st_error *error) {
@@ -278,9 +302,10 @@ st_tokenizer *st_tokenizer_load(const char *folder, st_error *error) {
     st_tokenizer *tokenizer = NULL;
     if (whole ? st_buf_read_file(&json, path, MAX_FILE_BYTES, error)
               : st_tokenizer_assemble(&json, folder, error)) {
-        tokenizer = st_tokenizer_parse(st_buf_str(&json), error);
+        bool amended = whole && st_tokenizer_has_settings(folder);
+        tokenizer = parse(st_buf_str(&json), amended ? folder : NULL, error);
         if (!tokenizer)
-            st_error_prefix(error, "%s", path);
+            st_error_prefix(error, "%s%s", path, amended ? " with the settings beside it" : "");
     }
     st_buf_free(&json);
     free(path);

@@ -8,7 +8,8 @@
 typedef struct st_tokenizer st_tokenizer;
 typedef ST_VECTOR(int32_t) st_tokens;
 
-/* From the folder's tokenizer.json, or else from its vocab.json and merges.txt. */
+/* From the folder's tokenizer.json, or else from its vocab.json and merges.txt, with the settings
+ * beside them. */
 st_tokenizer *st_tokenizer_load(const char *folder, st_error *error);
 /* From the content of a tokenizer.json. */
 st_tokenizer *st_tokenizer_parse(st_str json, st_error *error);

@@ -278,20 +278,27 @@ REAL = {
 }
 
 
+def without_settings(source, folder):
+    (folder / "tokenizer.json").symlink_to((source / "tokenizer.json").resolve())
+    return folder
+
+
 @pytest.mark.parametrize("name", REAL)
-def test_real_tokenizers_give_the_expected_ids(test_data, name):
+def test_real_tokenizers_give_the_expected_ids(test_data, tmp_path, name):
     stem = test_data / "tokenizers" / "expected" / f"ggml-vocab-{name}.gguf"
     with open(f"{stem}.inp", encoding="utf-8", newline="") as file:
         texts = file.read().split("\n__ggml_vocab_test__\n")[:-1]
     with open(f"{stem}.out", encoding="utf-8") as file:
         expected = [[int(token) for token in line.split()] for line in file]
     assert len(expected) == 46
-    assert [bare for bare, _ in probe("encode", test_data / REAL[name], texts)] == expected
+    folder = without_settings(test_data / REAL[name], tmp_path)
+    assert [bare for bare, _ in probe("encode", folder, texts)] == expected
 
 
 @pytest.mark.parametrize("folder", [*REAL.values(), "models/stories-h64"])
-def test_real_tokenizers_agree_with_tokenizers(test_data, folder):
-    assert_agrees(test_data / folder, 10_000 if folder in REAL.values() else 1000)
+def test_real_tokenizers_agree_with_tokenizers(test_data, tmp_path, folder):
+    count = 10_000 if folder in REAL.values() else 1000
+    assert_agrees(without_settings(test_data / folder, tmp_path), count)
 
 
 def test_the_default_tokenizer_agrees_with_tokenizers(default_model):

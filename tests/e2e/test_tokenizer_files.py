@@ -1,4 +1,4 @@
-"""A tokenizer that is only vocab.json and merges.txt, beside the one that transformers makes."""
+"""A tokenizer's settings, with and without a tokenizer.json, beside what transformers makes."""
 
 import json
 import re
@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from probe import Refused, probe
-from test_tokenizer import assert_agrees
-from tiny_model import VOCABULARY, make_tiny_model, split_tokenizer
+from test_tokenizer import assert_agrees, byte_level, part, sentencepiece_json, sequence
+from tiny_model import VOCABULARY, make_tiny_model, split_tokenizer, tokenizer_json
 
 transformers = pytest.importorskip("transformers")
 
@@ -114,3 +114,108 @@ def test_a_sentencepiece_model_alone_is_explained(tmp_path):
     (tmp_path / "tokenizer.model").touch()
     with pytest.raises(Refused, match=r"has neither tokenizer\.json nor .* call save_pretrained"):
         probe("encode", tmp_path)
+
+
+FREE = NEXT + 3  # the first id after those of tokenizer.json
+GPT2_FILE = tokenizer_json() | {"pre_tokenizer": byte_level(regex=True)}
+LISTED = {
+    "added_tokens_decoder": {
+        str(FREE + 1): token("x y", "normalized", special=False),
+        str(NEXT): token("<|begin|>", special=True),
+        str(NEXT + 1): token("<|end|>", "rstrip", special=True),
+        str(NEXT + 2): token("<|turn|>", special=False),
+        str(FREE): token("<tool>", "lstrip", special=True),
+    },
+    "additional_special_tokens": ["<new>"],
+    "pad_token": "<pad>",
+    "add_bos_token": False,
+    "add_eos_token": True,
+    "eos_token": "<|end|>",
+}
+OLD_FILES = {
+    "added_tokens.json": {"<|turn|>": NEXT + 2, "<b>": FREE + 1, "x y": FREE},
+    "special_tokens_map.json": {"pad_token": token("<pad>", "rstrip"), "sep_token": "<b>"},
+}
+
+
+def write_whole(folder, file, settings, files=(), **config):
+    contents = {"tokenizer.json": file, "tokenizer_config.json": settings, **dict(files)}
+    for name, content in (contents | {"config.json": {"model_type": "llama", **config}}).items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+@pytest.mark.parametrize(
+    ("settings", "files"), [(LISTED, {}), ({"add_prefix_space": True}, OLD_FILES)]
+)
+def test_settings_beside_a_tokenizer_json_agree_with_transformers(tmp_path, name, settings, files):
+    write_whole(tmp_path, GPT2_FILE, settings | {"tokenizer_class": name}, files)
+    assert_as_in_transformers(tmp_path, 200)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
+def test_qwens_settings_agree_with_transformers(tmp_path, model_type):
+    file = json.loads(transformers.Qwen2Tokenizer().backend_tokenizer.to_str())
+    file = tokenizer_json() | {key: file[key] for key in ["normalizer", "pre_tokenizer"]}
+    settings = LISTED | {"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": True}
+    assert_as_in_transformers(write_whole(tmp_path, file, settings, model_type=model_type), 200)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"legacy": True}, {"legacy": False, "add_bos_token": False}, {"add_prefix_space": False}],
+)
+def test_llamas_class_agrees_with_transformers(tmp_path, model_type, settings):
+    settings = settings | {"tokenizer_class": "LlamaTokenizerFast", "pad_token": "<pad>"}
+    write_whole(tmp_path, sentencepiece_json(), settings, model_type=model_type)
+    assert_as_in_transformers(tmp_path, 200)
+
+
+def test_llama_2s_own_settings_agree_with_transformers(test_data):
+    folder = test_data / "tokenizers/llama-2"
+    assert_as_in_transformers(folder, 500)
+    assert probe("encode", folder, ["<s>[INST]"])[0][0] == [1, 29961, 25580, 29962]
+
+
+@pytest.mark.parametrize("folder", ["llama-3.1-8b-shape", "stories-h64"])
+def test_real_settings_agree_with_transformers(test_data, folder):
+    assert_as_in_transformers(test_data / "models" / folder, 200)
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "LlamaTokenizer"])
+def test_a_class_does_not_replace_a_byte_level_files_splitting(tmp_path, name):
+    digits = part("Digits", individual_digits=True)
+    file = tokenizer_json()
+    file["pre_tokenizer"] = sequence("pretokenizers", digits, byte_level(regex=True))
+    file["model"]["vocab"]["ĊĊ"] = NEXT
+    file["model"]["merges"].append(["Ċ", "Ċ"])
+    file |= {"added_tokens": [], "post_processor": None}
+    write_whole(tmp_path, file, {"tokenizer_class": name})
+    assert probe("encode", tmp_path, ["x\n\n1 a"])[0][0] == [
+        ord("x"),
+        NEXT,
+        ord("1"),
+        VOCABULARY["Ġa"],
+    ]
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert NEXT not in reference.encode("x\n\n1 a")
+
+
+def test_a_setting_adds_no_token_that_the_model_has_no_row_for(tmp_path):
+    write_whole(tmp_path, GPT2_FILE, LISTED, vocab_size=FREE + 1)
+    assert probe("encode", tmp_path, ["<tool><pad>"])[0][0] == [FREE, *b"<pad>"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"split_special_tokens": True}, "split_special_tokens is not supported"),
+        ({"added_tokens_decoder": {"5": token("<x>")}}, f'"<x>" must have the id {FREE}'),
+        ({"added_tokens_decoder": {"5": {}}}, "an entry has no content"),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_refused(tmp_path, settings, words):
+    with pytest.raises(Refused, match=f"with the settings beside it: .*{re.escape(words)}"):
+        probe("encode", write_whole(tmp_path, GPT2_FILE, settings))
