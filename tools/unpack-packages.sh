@@ -49,7 +49,7 @@ apt_alone() {
 
 needs() {
     apt_alone apt-cache depends --important "$@" |
-        awk '$2 ~ /^lib/ && $2 !~ /-dev$|^lib(c[6-]|gcc|stdc)/ { print $2 }' | sort -u
+        awk '$2 ~ /^z?lib/ && $2 !~ /-dev$|^lib(c[6-]|gcc|stdc)/ { print $2 }' | sort -u
 }
 
 # The shared libraries that the packages need and this machine lacks. The small ones are taken
