@@ -29,21 +29,39 @@ static bool is_reading_an_overdue_run(const st_prefill_queue *queue) {
     return false;
 }
 
+static bool may_be_passed(const st_prefill_queue *queue, const st_run *run) {
+    return st_admission_needs_transfer(run) && !is_overdue(queue, run);
+}
+
+/* After one finds no room, only much shorter ones are tried, so a long queue costs a step little.
+ */
+static bool is_passed(const st_prefill_queue *queue, const st_run *run) {
+    return run->length > queue->longest_transfer && may_be_passed(queue, run);
+}
+
+static void try_to_admit(st_prefill_queue *queue, st_run *run) {
+    bool passable = may_be_passed(queue, run);
+    st_admission answer = st_admission_ask(queue->ledger, run);
+    if (answer == ST_ADMISSION_OPEN)
+        st_admission_admit(queue->ledger, run);
+    else if (answer == ST_ADMISSION_FULL && (passable || may_be_passed(queue, run)))
+        queue->longest_transfer = ST_MIN(queue->longest_transfer, run->length / 2);
+    else if (answer == ST_ADMISSION_FULL)
+        queue->admitting = false;
+}
+
 void st_prefill_queue_admit_early(st_prefill_queue *queue) {
     st_ledger *ledger = queue->ledger;
     st_run *run = ledger->runs[ST_RUN_WAITING].first;
     bool takes_overdue = run && !is_reading_an_overdue_run(queue);
     queue->admitting = true;
+    queue->longest_transfer = UINT32_MAX;
     for (st_run *next = NULL; run && queue->admitting; run = next) {
         next = run->next;
         bool due = st_admission_needs_transfer(run) || (takes_overdue && is_overdue(queue, run));
-        if (!due || st_admission_is_sharing(ledger, run))
+        if (!due || is_passed(queue, run) || st_admission_is_sharing(ledger, run))
             continue;
-        st_admission answer = st_admission_ask(ledger, run);
-        queue->admitting = answer != ST_ADMISSION_FULL;
-        if (answer != ST_ADMISSION_OPEN)
-            continue;
-        st_admission_admit(ledger, run);
+        try_to_admit(queue, run);
         takes_overdue &= run->state != ST_RUN_RUNNING || st_run_rows_to_go(run) == 1;
     }
 }
@@ -74,7 +92,7 @@ static st_run *first_waiting(st_prefill_queue *queue, uint32_t place) {
             continue;
         if (run->prefix.claimed) /* what it waited for has come, and it is shorter now */
             st_ledger_find_prefix(ledger, run);
-        if (!run->prefix.claimed && place_of(queue, run) < place) {
+        if (!run->prefix.claimed && !is_passed(queue, run) && place_of(queue, run) < place) {
             first = run;
             place = place_of(queue, run);
         }
@@ -84,10 +102,7 @@ static st_run *first_waiting(st_prefill_queue *queue, uint32_t place) {
 
 static st_run *admit_before(st_prefill_queue *queue, uint32_t place) {
     for (st_run *run; queue->admitting && (run = first_waiting(queue, place));) {
-        st_admission answer = st_admission_ask(queue->ledger, run);
-        queue->admitting = answer != ST_ADMISSION_FULL;
-        if (answer == ST_ADMISSION_OPEN)
-            st_admission_admit(queue->ledger, run);
+        try_to_admit(queue, run);
         if (run->state == ST_RUN_RUNNING)
             return run;
     }

@@ -11,6 +11,7 @@ typedef struct {
     double patience_s;
     st_run **started; /* this step's candidates among the running */
     uint32_t started_count;
+    uint32_t longest_transfer; /* the longest run that may yet try for one in this step */
     bool admitting, oldest_first;
 } st_prefill_queue;
 
@@ -18,7 +19,7 @@ st_prefill_queue st_prefill_queue_create(st_ledger *ledger, double ttft_s);
 void st_prefill_queue_free(st_prefill_queue *queue);
 
 /* Admits the runs that should not wait for a place in a step: those whose blocks must travel first,
- * and an overdue one. */
+ * and an overdue one. Of those that lack room, only an overdue one holds the others up. */
 void st_prefill_queue_admit_early(st_prefill_queue *queue);
 
 /* Begins the choice for the step with this number, straight after the early admissions. */

@@ -189,6 +189,19 @@ static void offer(worker *w) {
         grant(other(w), prefetch);
 }
 
+/* A conversation's next turn, sent elsewhere while the last one's last block is being sealed. */
+static void reply_to(worker *w, const sequence *last) {
+    if (world.submitted == SEQUENCES || last->length >= w->ledger->blocks * BLOCK)
+        return;
+    sequence *next = &world.sequences[world.submitted++];
+    *next = *last;
+    next->prompt_length = ++next->length;
+    next->final_length = next->length + 1;
+    next->scored = 0;
+    next->over = false;
+    place(other(w), next, (st_run){.fetch_from = PEER});
+}
+
 static void emit(worker *w, stay *here, uint32_t position) {
     sequence *whole = here->whole;
     st_run *run = &here->run;
@@ -198,6 +211,8 @@ static void emit(worker *w, stay *here, uint32_t position) {
     run->name_count = ++whole->length / BLOCK;
     whole->over = whole->length == whole->final_length || below(60) == 0;
     st_batcher_accept(w->batcher, run, whole->over);
+    if (run->state == ST_RUN_SEALING)
+        reply_to(w, whole);
     if (!whole->over && whole->length == run->limit && !run->evacuating)
         place(other(w), whole, (st_run){.take_from = PEER});
 }
@@ -421,5 +436,5 @@ Test(accounting, every_sequence_ends_reading_only_its_own_prefix_and_no_block_st
         cr_expect(kind == ST_TRANSFER_SEND || seen.moved[kind] > 100, "kind %d", kind);
     cr_expect(seen.preemptions > 100 && seen.reused > 100 && seen.seals > 100);
     cr_expect(seen.handovers[false] > 100 && seen.handovers[true] > 100);
-    cr_expect(seen.short_answers > 100 && seen.deferrals > 0);
+    cr_expect(seen.short_answers > 100 && seen.deferrals > 10);
 }

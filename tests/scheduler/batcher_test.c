@@ -370,3 +370,57 @@ Test(batcher, a_prompt_is_scored_once_and_in_order_across_a_preemption) {
     cr_expect_eq(next, 3001);
     cr_expect_eq(ledger->preemptions, 1);
 }
+
+/* A prompt of 40 blocks and this many tokens, most of it in the host tier, with no room to return.
+ */
+static st_run *add_stranded(uint32_t tail) {
+    open_worker(64, 1, 0.025);
+    st_ledger_set_host_blocks(ledger, 256);
+    for (uint32_t text = 0; text < 2; text++) {
+        add_text(text, (text ? 63 : 40) * 64 + 1, 1);
+        drain();
+    }
+    st_run *decoding = add(30 * 64, 1500);
+    while (decoding->length == decoding->prompt_length) {
+        if (st_batcher_plan(batcher))
+            retire();
+        swap();
+    }
+    st_run *stranded = add_text(0, 40 * 64 + tail, 1);
+    cr_assert(stranded->prefix.in_host && stranded->prefix.blocks == 40);
+    return stranded;
+}
+
+static void expect_served_soon(const st_run *run) {
+    for (int i = 0; i < 10; i++) {
+        step();
+        swap();
+    }
+    cr_expect_eq(run->state, ST_RUN_RELEASED);
+}
+
+Test(batcher, a_short_prompt_passes_one_that_has_no_room_to_be_restored) {
+    st_run *stranded = add_stranded(50);
+    expect_served_soon(add(5, 1));
+    cr_expect_eq(stranded->state, ST_RUN_WAITING);
+}
+
+Test(batcher, a_short_prompt_passes_it_even_if_it_has_fewer_rows_to_go) {
+    add_stranded(1);
+    expect_served_soon(add(5, 1));
+    expect_served_soon(add_text(0, 2 * 64 + 5, 1));
+}
+
+Test(batcher, nothing_passes_it_once_it_is_overdue) {
+    st_run *stranded = add_stranded(50);
+    ledger->clock_s += 10;
+    st_run *later = add(5, 1);
+    while (stranded->state == ST_RUN_WAITING) {
+        cr_assert_eq(later->state, ST_RUN_WAITING);
+        if (st_batcher_plan(batcher))
+            retire();
+        swap();
+    }
+    drain();
+    cr_expect(stranded->state == ST_RUN_RELEASED && later->state == ST_RUN_RELEASED);
+}
