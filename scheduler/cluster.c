@@ -97,6 +97,15 @@ static bool awaits_verdict(const st_table_entry *entry) {
     return entry->suspicion.crashes > 0 && entry->suspicion.lost_with != ST_NO_WORKER;
 }
 
+static void order_link(st_cluster *cluster, uint32_t from, uint32_t to, bool optional) {
+    st_orders *orders = &cluster->context.orders;
+    const st_order *last = orders->count > 0 ? &orders->items[orders->count - 1] : NULL;
+    if (!last || last->type != ST_ORDER_LINK || last->worker != from || last->hand_to != to)
+        ST_PUSH(
+            orders,
+            (st_order){.type = ST_ORDER_LINK, .worker = from, .hand_to = to, .optional = optional});
+}
+
 static void place_if_possible(st_cluster *cluster, st_table_entry *entry, const st_route *sibling) {
     st_sequence *sequence = &entry->sequence;
     if (sequence->phase != ST_SEQUENCE_UNPLACED || !any_is_open(cluster) || is_suspect(entry) ||
@@ -106,6 +115,8 @@ static void place_if_possible(st_cluster *cluster, st_table_entry *entry, const 
         st_router_pick(cluster->context.router, st_sequence_prefix(sequence), sibling);
     cluster->last_placed = sequence->id;
     st_sequence_place(sequence, cluster->last_route, &cluster->context);
+    if (cluster->last_route.link_to != ST_NO_WORKER)
+        order_link(cluster, cluster->last_route.prefill, cluster->last_route.link_to, true);
 }
 
 static void withdraw(st_cluster *cluster, st_table_entry *entry) {
@@ -113,14 +124,7 @@ static void withdraw(st_cluster *cluster, st_table_entry *entry) {
     st_sequence_table_enqueue(cluster->table, entry, cluster->now_s);
 }
 
-static void order_link(st_cluster *cluster, uint32_t from, uint32_t to) {
-    st_orders *orders = &cluster->context.orders;
-    const st_order *last = orders->count > 0 ? &orders->items[orders->count - 1] : NULL;
-    if (!last || last->type != ST_ORDER_LINK || last->worker != from || last->hand_to != to)
-        ST_PUSH(orders, (st_order){.type = ST_ORDER_LINK, .worker = from, .hand_to = to});
-}
-
-/* It goes on making tokens where it is while a link is opened. */
+/* It goes on running where it is while a link is opened. */
 static void evacuate(st_cluster *cluster, st_table_entry *entry) {
     st_router *router = cluster->context.router;
     st_prefix prefix = st_sequence_prefix(&entry->sequence);
@@ -132,7 +136,7 @@ static void evacuate(st_cluster *cluster, st_table_entry *entry) {
     else if (st_router_is_linked(router, from, to))
         st_sequence_evacuate(&entry->sequence, to, &cluster->context);
     else
-        order_link(cluster, from, to);
+        order_link(cluster, from, to, false);
 }
 
 static bool is_closed(const st_cluster *cluster, uint32_t worker) {
@@ -150,7 +154,7 @@ static void leave_closed_workers(st_cluster *cluster, st_table_entry *entry) {
     if (!any_is_open(cluster)) {
         if (home == cluster->trial.worker || sequence->worker == cluster->trial.worker)
             withdraw(cluster, entry);
-    } else if (st_sequence_is_settled(sequence)) {
+    } else if (st_sequence_is_settled(sequence) && !entry->queued) {
         evacuate(cluster, entry);
     } else {
         withdraw(cluster, entry);

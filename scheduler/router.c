@@ -305,12 +305,19 @@ static uint32_t pick_after_prefill(const st_router *router, st_prefix prefix, ui
 /* It reads the prompt with its sibling, and decodes with it for as long as there is room. */
 static st_route follow_sibling(const st_router *router, st_prefix prefix, st_route route) {
     route.cached_tokens = usable_blocks(router, prefix) * router->block_tokens;
+    route.link_to = ST_NO_WORKER;
     int64_t there = worker_at(router, route.decode)->load.decode_tokens;
     uint32_t crowded = route.decode;
     if (st_router_pool_share(router, crowded, there) >= 1)
         route.decode = pick_after_prefill(router, prefix, route.prefill);
     route.shares_decode = route.decode == crowded;
     return route;
+}
+
+static bool is_worth_a_link(const st_router *router, uint32_t worker, uint32_t holder,
+                            reading plan) {
+    return holder != ST_NO_WORKER && !st_router_is_linked(router, worker, holder) &&
+           router->matches.items[holder].on_device * router->block_tokens > plan.cached_tokens;
 }
 
 st_route st_router_pick(st_router *router, st_prefix prefix, const st_route *sibling) {
@@ -327,7 +334,9 @@ st_route st_router_pick(st_router *router, st_prefix prefix, const st_route *sib
     return (st_route){.prefill = prefill,
                       .decode = pick_after_prefill(router, prefix, prefill),
                       .fetch_from = plan.fetch_from,
-                      .cached_tokens = plan.cached_tokens};
+                      .cached_tokens = plan.cached_tokens,
+                      .link_to =
+                          is_worth_a_link(router, prefill, holder, plan) ? holder : ST_NO_WORKER};
 }
 
 uint32_t st_router_pick_refuge(st_router *router, st_prefix prefix, uint32_t from, bool linked) {

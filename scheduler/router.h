@@ -46,6 +46,7 @@ typedef struct {
     uint32_t prefill, decode;
     uint32_t fetch_from;    /* a peer that holds more of the prefix, or ST_NO_WORKER */
     uint32_t cached_tokens; /* that the prefill worker should not have to compute */
+    uint32_t link_to;       /* a worker that holds still more but is no peer, or ST_NO_WORKER */
     bool shares_decode;     /* it decodes beside a sibling, on the same blocks */
 } st_route;
 

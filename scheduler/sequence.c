@@ -8,8 +8,7 @@ bool st_sequence_is_placed(const st_sequence *sequence) {
 }
 
 bool st_sequence_is_settled(const st_sequence *sequence) {
-    return sequence->phase == ST_SEQUENCE_RUNNING && sequence->peer == ST_NO_WORKER &&
-           sequence->unread == 0;
+    return sequence->phase == ST_SEQUENCE_RUNNING && sequence->peer == ST_NO_WORKER;
 }
 
 static bool is_leaving(const st_sequence *sequence) {
@@ -41,7 +40,7 @@ static void count_load(const st_sequence *sequence, st_router *router, int64_t s
 
 static st_order order_for(const st_sequence *sequence, st_order_type type, uint32_t worker) {
     return (st_order){type,         worker,       sequence->id, sequence->attempt,
-                      ST_NO_WORKER, ST_NO_WORKER, ST_NO_WORKER};
+                      ST_NO_WORKER, ST_NO_WORKER, ST_NO_WORKER, false};
 }
 
 static void order_submit(const st_sequence *sequence, uint32_t fetch_from,

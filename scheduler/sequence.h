@@ -44,6 +44,7 @@ typedef struct {
     uint64_t id;
     uint32_t attempt;
     uint32_t hand_to, take_from, fetch_from; /* or ST_NO_WORKER */
+    bool optional; /* a link that would only save later prompts some work */
 } st_order;
 
 typedef ST_VECTOR(st_order) st_orders;
@@ -61,7 +62,7 @@ st_sequence st_sequence_start(uint64_t id, st_prefix prompt, uint32_t max_tokens
 st_prefix st_sequence_prefix(const st_sequence *sequence);
 
 bool st_sequence_is_placed(const st_sequence *sequence);
-/* Whether it is making tokens on `worker`, and needs no other. */
+/* Whether it will run to its end on `worker`, and needs no other. */
 bool st_sequence_is_settled(const st_sequence *sequence);
 
 /* Starts a new attempt of an unplaced sequence. */

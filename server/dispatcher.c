@@ -74,7 +74,7 @@ static void carry_out_orders(st_dispatcher *dispatcher) {
     for (size_t i = 0; i < orders->count; i++) {
         const st_order *order = &orders->items[i];
         if (order->type == ST_ORDER_LINK) {
-            sender.link(sender.context, order->worker, order->hand_to);
+            sender.link(sender.context, order->worker, order->hand_to, order->optional);
             continue;
         }
         st_message message = message_for(dispatcher, order);

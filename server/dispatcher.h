@@ -12,7 +12,8 @@ typedef struct st_dispatcher st_dispatcher;
 /* Neither may call back into the dispatcher. */
 typedef struct {
     void (*send)(void *context, uint32_t worker, const st_message *message);
-    void (*link)(void *context, uint32_t from, uint32_t to); /* opens one, if it may be tried now */
+    void (*link)(void *context, uint32_t from, uint32_t to,
+                 bool optional); /* opens one, if it may be tried now */
     void *context;
 } st_worker_sender;
 

@@ -27,11 +27,15 @@ static bool is_warm(const st_supervisor *supervisor, uint32_t worker) {
     return links >= WARM_LINKS;
 }
 
+bool st_links_have_room(const st_supervisor *supervisor, uint32_t a, uint32_t b) {
+    return !is_warm(supervisor, a) && !is_warm(supervisor, b);
+}
+
 static bool is_missing(const st_supervisor *supervisor, uint32_t from, uint32_t to) {
     return is_needed(supervisor, from, to) &&
            pair_of(supervisor, from, to)->state == ST_PAIR_APART &&
            !(supervisor->phase == ST_SUPERVISOR_STARTING &&
-             (is_warm(supervisor, from) || is_warm(supervisor, to)));
+             !st_links_have_room(supervisor, from, to));
 }
 
 void st_links_open(st_supervisor *supervisor, uint32_t from, uint32_t to) {

@@ -55,6 +55,8 @@ struct st_supervisor {
 void st_links_open(st_supervisor *supervisor, uint32_t from, uint32_t to);
 /* The same for every link that the workers' roles call for. */
 void st_links_open_needed(st_supervisor *supervisor);
+/* Whether both have so few links that one more may be opened just to share their caches. */
+bool st_links_have_room(const st_supervisor *supervisor, uint32_t a, uint32_t b);
 /* Whether the links that start-up waits for are all up. */
 bool st_links_are_whole(const st_supervisor *supervisor);
 /* Whether this worker is new to a peer that it needs, and their link is still being opened. */

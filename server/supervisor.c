@@ -232,8 +232,9 @@ static void send_to_worker(void *context, uint32_t index, const st_message *mess
         st_worker_process_send(worker->process, message);
 }
 
-static void link_workers(void *context, uint32_t from, uint32_t to) {
-    st_links_open(context, from, to);
+static void link_workers(void *context, uint32_t from, uint32_t to, bool optional) {
+    if (!optional || st_links_have_room(context, from, to))
+        st_links_open(context, from, to);
 }
 
 /* The config's devices are borrowed. */

@@ -262,3 +262,40 @@ Test(cluster, a_suspect_is_not_blamed_for_the_last_steps_of_the_one_before_it) {
     cr_expect_eq(restart(DECODE, true), &owner);
     orders_seen = st_cluster_orders(cluster)->count;
 }
+
+/* Leaves two open workers that do both jobs and have no link: DECODE and SPARE. */
+static void make_two_equals(void) {
+    st_cluster_worker_down(cluster, PREFILL);
+    st_cluster_set_role(cluster, DECODE, B);
+    st_cluster_worker_up(cluster, st_cluster_add_worker(cluster), traits_of(B));
+}
+
+Test(cluster, a_prefix_on_an_unlinked_worker_is_computed_until_the_link_is_up) {
+    make_two_equals();
+    st_prefix prefix = prefix_of(BLOCK_TOKENS + 1);
+    st_block_change held = {.name = prefix.names[0], .tier = ST_TIER_DEVICE};
+    st_cluster_note_worker(cluster, DECODE, traits_of(B).pace, &held, 1);
+    st_cluster_add(cluster, prefix_of(5000), 50, &owner, 0);
+    expect_submit(DECODE, 1, NONE, NONE);
+    st_cluster_add(cluster, prefix, 50, &owner, 0);
+    st_order order = next_order();
+    cr_expect(order.worker == SPARE && order.fetch_from == NONE);
+    expect_order(ST_ORDER_LINK, SPARE, DECODE);
+    st_cluster_set_link(cluster, SPARE, DECODE, true);
+    st_cluster_add(cluster, prefix, 50, &owner, 0);
+    cr_expect_eq(next_order().fetch_from, DECODE);
+}
+
+Test(cluster, a_drained_prompt_is_read_on_until_its_blocks_can_be_fetched) {
+    make_two_equals();
+    uint64_t id = st_cluster_add(cluster, prefix_of(5000), 50, &owner, 0);
+    expect_submit(DECODE, 1, NONE, NONE);
+    st_cluster_hear(cluster, DECODE, id, 1);
+    st_cluster_set_draining(cluster, DECODE, true);
+    expect_order(ST_ORDER_LINK, DECODE, SPARE);
+    st_cluster_set_link(cluster, DECODE, SPARE, true);
+    expect_order(ST_ORDER_EVACUATE, DECODE, SPARE);
+    st_cluster_handed_over(cluster, id, false);
+    st_order order = next_order();
+    cr_expect(order.worker == SPARE && order.attempt == 1 && order.fetch_from == DECODE);
+}
