@@ -69,6 +69,7 @@ typedef struct {
         uint64_t body_bytes, buffered_bytes;
         uint32_t connections, queued_requests, choices;
         double queue_timeout_s;
+        double step_timeout_s; /* 0: by the device */
     } limits;
     struct {
         char *api_key_file, *admin_key_file;

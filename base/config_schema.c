@@ -63,6 +63,7 @@ static const st_setting LIMITS[] = {
     {KEY("connections", UINT32, limits.connections), RANGE(1, MILLION), .initial = 10000},
     {KEY("queued_requests", UINT32, limits.queued_requests), RANGE(1, MILLION), .initial = 4096},
     {KEY("queue_timeout_s", DOUBLE, limits.queue_timeout_s), POSITIVE_UP_TO(DAY_S), .initial = 600},
+    {KEY("step_timeout_s", DOUBLE, limits.step_timeout_s), POSITIVE_UP_TO(DAY_S)},
     {KEY("choices", UINT32, limits.choices), RANGE(1, 65536), .initial = 128},
     {0},
 };

@@ -13,7 +13,7 @@ typedef struct {
 
 static const batch_bounds CPU_BOUNDS = {256, 64, 8}, CUDA_BOUNDS = {8192, 1024, 128};
 
-/* How long ranks may wait on each other: far longer than the longest step. */
+/* Unless the config says otherwise: far longer than the longest step. */
 static const double CPU_DEADLINE_S = 1800, CUDA_DEADLINE_S = 120;
 
 typedef struct {
@@ -195,6 +195,9 @@ static bool load(st_rank *rank, const st_config *config, st_rank_place place, co
     const st_worker_config *self = &config->workers[place.worker.index];
     int32_t ordinal = self->devices[place.number];
     double deadline_s = ordinal == ST_DEVICE_CPU ? CPU_DEADLINE_S : CUDA_DEADLINE_S;
+    rank->step_timeout_s =
+        config->limits.step_timeout_s > 0 ? config->limits.step_timeout_s : deadline_s;
+    deadline_s = ST_MAX(deadline_s, rank->step_timeout_s); /* loading is never hurried */
     rank->number = place.number;
     if (rank->number > 0)
         rank->leader = st_channel_open(place.first_channel);

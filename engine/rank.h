@@ -15,6 +15,7 @@ typedef struct {
     st_slice slice;
     st_step_spec spec;  /* with the slice's heads and MLP, and the whole vocabulary */
     uint32_t tile_rows; /* its GEMMs are most efficient at multiples of this */
+    double step_timeout_s;
     st_forward forward;
     st_step *step;
     st_sampler *sampler;

@@ -4,14 +4,11 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/config.h"
-#include "base/log.h"
 #include "base/memory.h"
 #include "engine/channel.h"
 #include "engine/system.h"
-
-enum { TICK_MS = 1000 };
+#include "engine/watchdog.h"
 
 typedef struct {
     st_channel channel;
@@ -29,21 +26,20 @@ typedef struct task_state {
 
 struct st_team {
     uint32_t count, block_tokens;
-    double deadline_s;
+    st_watchdog *watchdog;
     pthread_t thread;
     int wake_fd;
     ST_VECTOR(st_step_sequence) sequences; /* these three are the main thread's, for a step */
     ST_VECTOR(int32_t) tokens;
     ST_VECTOR(uint32_t) blocks;
     uint64_t steps_begun;
+    uint32_t unfinished;
 
     pthread_mutex_t lock; /* for what follows */
     pthread_cond_t heard;
     follower *followers;
     task_state *tasks;
     uint64_t last_task;
-    uint32_t unfinished;
-    double stalled_s;
     bool closing;
 };
 
@@ -79,19 +75,6 @@ static void hear(st_team *team, uint32_t index) {
     }
 }
 
-/* A wait counts for a tick at most, so that a pause of the whole machine is not blamed. */
-static void count_wait(st_team *team, double waited_s) {
-    if (team->unfinished > 0)
-        team->stalled_s += ST_MIN(waited_s, TICK_MS / 1e3);
-    if (team->stalled_s < team->deadline_s)
-        return;
-    st_log(ST_LOG_ERROR,
-           "its ranks have waited on each other for %g s, so the worker exits; NCCL_DEBUG=INFO "
-           "shows how GPUs are connected",
-           team->deadline_s);
-    _exit(1);
-}
-
 static void *serve(void *context) {
     st_team *team = context;
     struct pollfd watches[ST_MAX_RANKS];
@@ -101,12 +84,10 @@ static void *serve(void *context) {
         for (uint32_t i = 0; i < team->count; i++)
             watches[i] = st_channel_watch(&team->followers[i].channel);
         pthread_mutex_unlock(&team->lock);
-        double since_s = st_clock_monotonic_s();
         eventfd_t ignored = 0;
-        poll(watches, team->count + 1, TICK_MS);
+        poll(watches, team->count + 1, -1);
         eventfd_read(team->wake_fd, &ignored);
         pthread_mutex_lock(&team->lock);
-        count_wait(team, st_clock_monotonic_s() - since_s);
         for (uint32_t i = 0; i < team->count; i++)
             if (watches[i].revents)
                 hear(team, i);
@@ -120,15 +101,18 @@ st_team *st_team_create(int first_socket, uint32_t followers, uint32_t block_tok
     st_team *team = st_alloc(1, sizeof *team);
     *team = (st_team){.count = followers,
                       .block_tokens = block_tokens,
-                      .deadline_s = deadline_s,
                       .wake_fd = st_system_wake_fd(),
                       .followers = st_alloc(followers, sizeof(follower))};
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->heard, NULL);
     for (uint32_t i = 0; i < followers; i++)
         team->followers[i].channel = st_channel_open(first_socket + (int)i);
-    if (followers > 0)
+    if (followers > 0) {
+        team->watchdog = st_watchdog_create(
+            deadline_s,
+            "its ranks wait on each other; NCCL_DEBUG=INFO shows how GPUs are connected");
         team->thread = st_system_start_thread("team", serve, team);
+    }
     return team;
 }
 
@@ -137,8 +121,10 @@ void st_team_free(st_team *team) {
     team->closing = true;
     pthread_mutex_unlock(&team->lock);
     eventfd_write(team->wake_fd, 1);
-    if (team->count > 0)
+    if (team->count > 0) {
         pthread_join(team->thread, NULL);
+        st_watchdog_free(team->watchdog);
+    }
     st_team_tell(team, &(st_rank_message){.type = ST_RANK_END});
     for (uint32_t i = 0; i < team->count; i++) {
         st_channel_close(&team->followers[i].channel);
@@ -188,20 +174,13 @@ void st_team_tell(st_team *team, const st_rank_message *message) {
 }
 
 void st_team_begin_work(st_team *team) {
-    if (team->count == 0)
-        return;
-    pthread_mutex_lock(&team->lock);
-    team->unfinished++;
-    pthread_mutex_unlock(&team->lock);
+    if (team->count > 0 && team->unfinished++ == 0)
+        st_watchdog_feed(team->watchdog, true);
 }
 
 void st_team_end_work(st_team *team) {
-    if (team->count == 0)
-        return;
-    pthread_mutex_lock(&team->lock);
-    team->unfinished--;
-    team->stalled_s = 0;
-    pthread_mutex_unlock(&team->lock);
+    if (team->count > 0)
+        st_watchdog_feed(team->watchdog, --team->unfinished > 0);
 }
 
 static void add_sequence(st_team *team, const st_batch_sequence *from) {

@@ -1,6 +1,6 @@
 /* The other ranks of a worker, as rank 0 sees them. There may be none, and then all this costs
- * nothing. A thread of its own keeps their channels flowing whatever the main thread waits for, and
- * holds the work that they share to a deadline. */
+ * nothing. A thread of its own keeps their channels flowing whatever the main thread waits for. The
+ * work that they share is held to a deadline, in loading too. */
 #pragma once
 
 #include "kernels/kernels.h"

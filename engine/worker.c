@@ -10,6 +10,7 @@
 #include "engine/stepper.h"
 #include "engine/swapper.h"
 #include "engine/warm_up.h"
+#include "engine/watchdog.h"
 #include "scheduler/handoff.h"
 
 /* The objectives when none are stated: TPOT's in steps of one sequence, TTFT's in TPOTs. */
@@ -27,6 +28,7 @@ typedef struct {
     st_stepper *stepper;
     st_swapper *swapper;
     st_migration *migration;
+    st_watchdog *watchdog;
     st_naming naming;
     st_report report;
     st_poll_list watches;
@@ -83,6 +85,9 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
     if (!self->rank || !st_warm_up(self->rank, self->costs, &single_step_s, error))
         return false;
     st_rank *rank = self->rank;
+    self->watchdog = st_watchdog_create(
+        rank->step_timeout_s,
+        "if a step can take that long, raise limits.step_timeout_s or lower batch.rows");
     self->ledger =
         st_ledger_create(rank->cache.blocks, rank->cache.block_tokens, rank->spec.max_sequences);
     st_batcher_options options = batcher_options(config, key, rank, single_step_s);
@@ -122,6 +127,8 @@ static void stop_scheduling(worker *self) {
 }
 
 static void stop(worker *self) {
+    if (self->watchdog)
+        st_watchdog_free(self->watchdog);
     if (self->ledger)
         stop_scheduling(self);
     if (self->rank)
@@ -259,6 +266,7 @@ static void start_transfers(worker *self) {
     st_migration_speak(self->migration);
 }
 
+/* With a step in flight, only news of a step is progress. Otherwise every turn of the loop is. */
 static bool wait_for_news(worker *self, st_error *error) {
     st_poll_list *watches = &self->watches;
     watches->count = 0;
@@ -266,11 +274,18 @@ static bool wait_for_news(worker *self, st_error *error) {
     ST_PUSH(watches, (struct pollfd){.fd = st_stepper_fd(self->stepper), .events = POLLIN});
     ST_PUSH(watches, (struct pollfd){.fd = st_swapper_fd(self->swapper), .events = POLLIN});
     int timeout_ms = st_migration_watch(self->migration, watches);
-    return poll(watches->items, watches->count, timeout_ms) >= 0 || errno == EINTR ||
-           st_fail(error, "cannot poll: %s", strerror(errno));
+    bool idle = !st_batcher_oldest(self->batcher);
+    if (idle)
+        st_watchdog_feed(self->watchdog, false);
+    if (poll(watches->items, watches->count, timeout_ms) < 0 && errno != EINTR)
+        return st_fail(error, "cannot poll: %s", strerror(errno));
+    if (idle || watches->items[WATCH_STEPS].revents)
+        st_watchdog_feed(self->watchdog, true);
+    return true;
 }
 
 static bool serve(worker *self, st_error *error) {
+    st_watchdog_feed(self->watchdog, true);
     while (obey_front(self, error)) {
         st_migration_listen(self->migration);
         st_stepper_queue(self->stepper);

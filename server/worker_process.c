@@ -136,11 +136,13 @@ static void on_child_exit(uv_process_t *child, int64_t status, int signal_number
     st_worker_process *process = rank->worker;
     rank->running = false;
     if (!process->why.message[0] && (!process->first_lost || process->first_lost == rank)) {
-        process->crashed = is_fault(signal_number);
+        process->crashed = is_fault(signal_number) || status == ST_EXIT_HUNG;
         if (signal_number)
             st_error_set(&process->why, "it was ended by signal %d (%s)%s", signal_number,
                          strsignal(signal_number),
                          signal_number == SIGKILL ? ", perhaps for lack of memory" : "");
+        else if (status == ST_EXIT_HUNG)
+            st_error_set(&process->why, "it hung, or a step outlasted limits.step_timeout_s");
         else
             st_error_set(&process->why, "it exited with status %d", (int)status);
         name_rank(rank, &process->why);

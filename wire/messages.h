@@ -179,6 +179,7 @@ typedef enum {
 } st_message_type;
 
 enum { ST_HEARTBEAT_MS = 500, ST_MAX_FRAME_BYTES = 1 << 28 };
+enum { ST_EXIT_HUNG = 3 }; /* the status of a worker that gave up waiting for its own work */
 
 typedef struct {
     st_message_type type;

@@ -1,10 +1,12 @@
 """Routing by cached prefix, live changes through stctl, and requests that crash workers."""
 
+import itertools
 import json
 import os
 import random
 import resource
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -280,3 +282,54 @@ def test_kills_from_outside_never_count_against_a_request(model):
         for attempt in range(1, 5):
             strike_the_worker_of(server, 60_000, attempt, signal.SIGKILL)
         wait_until(lambda: [each["attempt"] for each in requests(server)] == [5])
+
+
+def test_two_workers_that_do_both_jobs_come_to_share_their_caches(model):
+    with cluster(model, "both", "both") as server:
+        salts = map(str, itertools.count())
+
+        def is_fetched():
+            fields = {"prompt": text(10, 4 * BLOCK + 1), "cache_salt": next(salts), **SHORT}
+            cold = server.generate(**fields)
+            holder = cold["workers"]["prefill"]
+            server.stctl("drain", holder)
+            again = server.generate(**fields)
+            server.stctl("resume", holder)
+            assert again["workers"]["prefill"] != holder
+            assert again["token_ids"] == cold["token_ids"]
+            return again["usage"]["cached_tokens"] == 4 * BLOCK
+
+        wait_until(is_fetched)
+
+
+def test_a_drain_keeps_what_has_been_read_of_a_prompt(model):
+    with cluster(model, "both", "both") as server, server.send_and_hold(text(11, 60_000)):
+        wait_until(lambda: [each["state"] for each in requests(server)] == ["prefill"])
+        source = requests(server)[0]["worker"]
+        server.stctl("drain", source)
+        (moved,) = requests(server)
+        assert ({source, moved["worker"]}, moved["attempt"]) == ({"w0", "w1"}, 1)
+        wait_until(lambda: server.status()["migration"]["fetched_blocks"])
+
+
+def hanging(folder, timeout_s):
+    """A server on which a prompt of 60,000 tokens is one step, far longer than the deadline."""
+    deep = make_tiny_model(folder, max_position_embeddings=65536, num_hidden_layers=4)
+    config = {"slo": False, "batch": {"rows": 65536}, "cpu": {"threads": 1}}
+    return cluster(deep, "both", limits={"step_timeout_s": timeout_s}, **config)
+
+
+def test_a_step_may_outlast_the_heartbeats_silence_but_not_its_own_deadline(tmp_path):
+    with hanging(tmp_path, 4.5) as server, server.send_and_hold(text(12, 60_000)):
+        wait_until(lambda: "is down" in server.log())
+    assert "no progress for 4.5 s" in server.log()
+    assert "heartbeats stopped" not in server.log()
+
+
+def test_a_request_that_hangs_workers_is_failed_and_an_idle_worker_is_left_alone(tmp_path):
+    with hanging(tmp_path, 0.5) as server:
+        time.sleep(1.2)
+        assert "is down" not in server.log()
+        error = server.post("/generate", {"prompt": text(12, 60_000), **SHORT}).json()["error"]
+        assert error["code"] == "crashes_workers"
+        assert "limits.step_timeout_s" in error["message"]

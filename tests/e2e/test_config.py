@@ -48,6 +48,7 @@ def test_the_defaults():
         "connections": 10000,
         "queued_requests": 4096,
         "queue_timeout_s": 600,
+        "step_timeout_s": None,
         "choices": 128,
     }
     assert config["shutdown_timeout_s"] == 30

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "engine/channel.h"
 #include "engine/team.h"
+#include "wire/messages.h"
 
 enum { BLOCK_TOKENS = 16, LONG_TABLE = 1 << 20 };
 
@@ -64,7 +65,7 @@ Test(team, a_task_has_got_only_as_far_as_its_slowest_rank) {
     end(team);
 }
 
-Test(team, shared_work_that_never_ends_ends_the_process, .exit_code = 1,
+Test(team, shared_work_that_never_ends_ends_the_process, .exit_code = ST_EXIT_HUNG,
      .init = cr_redirect_stderr) {
     st_team_begin_work(team_of_two(0.1));
     sleep(60);
