@@ -3,6 +3,7 @@
 ST_BUILD names the folder that holds stserve and stctl. Only the standard library is needed.
 """
 
+import contextlib
 import http.client
 import json
 import os
@@ -52,6 +53,16 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def _session_members(session):

@@ -10,7 +10,7 @@ from json import dumps
 
 import pytest
 
-from harness import Server, in_parallel, run_stserve, wait_until, workers
+from harness import Server, frozen, in_parallel, run_stserve, wait_until, workers
 from test_cluster import BLOCK, SPLIT, all_at_once, body, one_by_one, restarts, results
 
 HOST_GIB = 0.01
@@ -117,7 +117,13 @@ def test_choices_that_fit_only_by_sharing_run_together(tiny_model):
     with serve(tiny_model, ["both"], blocks=40) as server:
         reply = server.generate(**body(9, 20 * BLOCK + 1, 14, n=8))
         assert server.wait_idle()["workers"][0]["blocks"]["cached"] == 20
-    assert len(reply["choices"]) == 8
+    events = [event for choice in reply["choices"] for event in choice["lifetime_events"]]
+    firsts, lasts = (
+        [event["timestamp"] for event in events if event["event_type"] == kind]
+        for kind in ("context_end", "decoding_end")
+    )
+    assert len(firsts) == len(lasts) == 8
+    assert max(firsts) < min(lasts)
 
 
 def test_prompts_with_one_prefix_that_come_together_compute_it_once(tiny_model, uncached):
@@ -202,14 +208,18 @@ def test_a_preempted_request_is_swapped_out_and_back(tiny_model, uncached):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_while_swapped_out_leaves_no_block_used(tiny_model, stream):
-    content = dumps(body(1, 8, 2000, n=32, stream=stream)).encode()
+    """Left to run, it would fill the pool some thirty times, and those blocks would be saved."""
     with serve(tiny_model, ["both"], blocks=128, host_gib=HOST_GIB) as server:
-        head = f"POST /generate HTTP/1.1\r\nHost: {server.host}\r\nContent-Length: {len(content)}"
-        with socket.create_connection((server.host, server.port)) as connection:
-            connection.sendall(head.encode() + b"\r\n\r\n" + content)
+        with server.send_and_hold(**body(1, 8, 2000, n=32, stream=stream)) as connection:
             wait_until(lambda: server.status()["workers"][0]["preemptions"] > 2)
             wait_until(lambda: host_blocks(server, "saved"))
-        assert server.wait_idle()["workers"][0]["requests"] == {"running": 0, "waiting": 0}
+            with frozen(server.worker_pids()[0]):
+                assert server.status()["workers"][0]["requests"]["waiting"] > 0
+                connection.close()
+                wait_until(lambda: not server.get("/admin/requests").json()["requests"])
+                saved = host_blocks(server, "saved")
+        server.wait_idle()
+        assert host_blocks(server, "saved") - saved <= 128
 
 
 @pytest.mark.parametrize(

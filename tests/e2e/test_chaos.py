@@ -114,10 +114,11 @@ def wait_whole(server):
 
 
 def test_no_token_is_lost_as_workers_are_killed_and_frozen(tiny_model, cases):
-    faults = [("kill", 0), ("pause", 2), ("kill", 3), ("pause", 1), ("kill", 1), ("freeze", 2)]
+    """The load stops after each fault, so that no later restart can erase a leak unseen."""
+    faults = [("freeze", 0), ("pause", 2), ("kill", 3), ("pause", 1), ("kill", 1), ("freeze", 2)]
     with Server(tiny_model, CLUSTER) as server:
-        with under_load(server, cases) as check_clients:
-            for fault, index in faults * ROUNDS:
+        for fault, index in faults * ROUNDS:
+            with under_load(server, cases) as check_clients:
                 pid = freeze_with_work(server, index, check_clients)
                 if fault != "freeze":
                     time.sleep(0.1)
@@ -125,21 +126,28 @@ def test_no_token_is_lost_as_workers_are_killed_and_frozen(tiny_model, cases):
                 if fault != "pause":
                     wait_until(lambda pid=pid: not is_running(pid), what="the front to notice")
                 time.sleep(0.2)
-        status = wait_whole(server)
+            status = wait_whole(server)
     assert [worker["restarts"] for worker in status["workers"]] == [ROUNDS] * 4
-    assert server.log().count("heartbeats stopped") == ROUNDS
+    assert server.log().count("heartbeats stopped") == 2 * ROUNDS
 
 
 def test_no_token_is_lost_as_workers_are_drained_restarted_and_given_new_roles(tiny_model, cases):
-    changes = ["drain w2", "drain w0", "resume w2", "role w3 prefill", "restart w2", "resume w0"]
-    changes += ["role w1 both", "restart w0", "role w3 decode", "role w1 prefill"]
+    """The load stops before each restart, for the same reason."""
+    spells = [
+        ["drain w2", "drain w0", "resume w2", "role w3 prefill"],
+        ["restart w2", "resume w0", "role w1 both"],
+        ["restart w0", "role w3 decode", "role w1 prefill"],
+    ]
     with Server(tiny_model, CLUSTER) as server:
-        with under_load(server, cases) as check_clients:
-            for change in changes * ROUNDS:
-                server.stctl(*change.split())
-                server.stctl("cache", "flush")
-                check_clients()
-                time.sleep(0.1)
+        for changes in spells * ROUNDS:
+            with under_load(server, cases) as check_clients:
+                wait_until(lambda: server.get("/admin/requests").json()["requests"])
+                for change in changes:
+                    server.stctl(*change.split())
+                    server.stctl("cache", "flush")
+                    check_clients()
+                    time.sleep(0.1)
+            server.wait_idle()
         status = wait_whole(server)
     assert [worker["restarts"] for worker in status["workers"]] == [ROUNDS, 0, ROUNDS, 0]
     assert "is down" not in server.log()

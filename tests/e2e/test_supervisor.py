@@ -1,6 +1,5 @@
 """The front's life and its workers': start-up, faults, clients that leave, and shutdown."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,7 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, in_parallel, is_running, run_stserve, wait_until, workers
+from harness import (
+    PATIENT,
+    Server,
+    frozen,
+    in_parallel,
+    is_running,
+    run_stserve,
+    wait_until,
+    workers,
+)
 from tiny_model import make_tiny_model
 
 SHORT = {"max_tokens": 8, "seed": 1, "ignore_eos": True}
@@ -35,16 +43,6 @@ def roomy(roomy_model):
 @pytest.fixture(scope="module")
 def long_tokens(server):
     return server.generate("hi", **LONG)["token_ids"]
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def worker(server, index):
@@ -123,6 +121,21 @@ def test_http_answers_while_a_download_hangs_and_sigterm_ends_it(tmp_path):
                 reply = server.post("/generate", {"prompt": "hi"})
                 assert (reply.status, reply.json()["error"]["code"]) == (503, "not_ready")
                 server.stop()
+
+
+def test_a_burst_the_moment_the_server_is_ready_is_served_and_migrated(tiny_model):
+    def generate_once_ready(seed):
+        wait_until(lambda: server.get("/ready").status == 200)
+        return server.generate([3 + seed] * 70, **SHORT)
+
+    config = {"workers": workers("prefill", "prefill", "decode", "decode"), **PATIENT}
+    with Server(tiny_model, config, wait=False) as server:
+        server.port = int(wait_until(lambda: re.search(r"port (\d+)", server.log()))[1])
+        replies = in_parallel(generate_once_ready, range(16))
+        assert server.wait_idle()["migration"]["requests"] == 16
+    assert [len(reply["token_ids"]) for reply in replies] == [8] * 16
+    assert {reply["workers"]["prefill"] for reply in replies} <= {"w0", "w1"}
+    assert {reply["workers"]["decode"] for reply in replies} <= {"w2", "w3"}
 
 
 def test_load_is_spread_over_every_worker(tiny_model, server):
