@@ -1,6 +1,6 @@
 """The back ends that a device has, by the names that /admin/status gives them."""
 
-from harness import workers
+from harness import PATIENT, workers
 
 DEVICE_TIERS = {"cpu": ["cpu"], "cuda": ["cuda-sm90", "cuda"]}
 
@@ -10,5 +10,6 @@ def server_config(tier, roles, blocks):
     return {
         "workers": workers(*roles, device="cpu" if tier == "cpu" else "cuda:0"),
         "cache": {"blocks": blocks},
+        **PATIENT,
         **({"cuda": {"portable": True}} if tier == "cuda" else {}),
     }
