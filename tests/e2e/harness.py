@@ -124,6 +124,8 @@ class Server:
         self._out, self._log = folder / "stdout", folder / "stderr"
         self._final_log = None
         config = {"model": str(model), "listen": {"port": 0}, **(config or {})}
+        # The default objective comes from timing, and would let the machine's load change routes.
+        config.setdefault("slo", {"ttft_ms": PATIENT["slo"]["ttft_ms"]})
         args = [str(arg) for arg in args]
         if "cuda" not in json.dumps([config.get("workers"), args]) and "--devices" not in args:
             config.setdefault("device", "cpu")
