@@ -23,6 +23,16 @@ TIMEOUT_S = 120  # only ever reached by a failing test
 FAULT_REPORT = re.compile(
     r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|runtime error: |internal error at"
 )
+# A request's lifetime events, in their order.
+EVENTS = [
+    "issued",
+    "context_begin",
+    "context_end",
+    "migration_begin",
+    "migration_end",
+    "decoding_begin",
+    "decoding_end",
+]
 # A config under which prefill is never the bottleneck, so that every request is handed off.
 PATIENT = {"slo": {"ttft_ms": 3_600_000, "tpot_ms": 3_600_000}}
 

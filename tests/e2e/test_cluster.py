@@ -12,22 +12,13 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from harness import PATIENT, Server, in_parallel, run_stserve, wait_until, workers
+from harness import EVENTS, PATIENT, Server, in_parallel, run_stserve, wait_until, workers
 from tiny_model import EOS_TOKEN, make_tiny_model
 
 BLOCK = 16
 POOL = 12
 SPLIT = ("prefill", "decode")
 RESULT = ("token_ids", "generated_text", "finish_reason", "logprobs", "top_logprobs")
-EVENTS = [
-    "issued",
-    "context_begin",
-    "context_end",
-    "migration_begin",
-    "migration_end",
-    "decoding_begin",
-    "decoding_end",
-]
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0.8, "top_p": 0.95},

@@ -6,20 +6,11 @@ import time
 
 import pytest
 
-from harness import Server, in_parallel, workers
+from harness import EVENTS, Server, in_parallel, workers
 from tiny_model import BOS_TOKEN, CONFIG, EOS_TOKEN, TOKENIZER_SIZE, VOCABULARY, make_tiny_model
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 CONTEXT = CONFIG["max_position_embeddings"]
-EVENTS = [
-    "issued",
-    "context_begin",
-    "context_end",
-    "migration_begin",
-    "migration_end",
-    "decoding_begin",
-    "decoding_end",
-]
 ONE_TWO_THREE = [VOCABULARY[word] for word in ("one", "Ġtwo", "Ġthree")]
 EMOJI = list("😀".encode())
 
