@@ -16,6 +16,7 @@ class Address(NamedTuple):
     host: str
     port: int
     stctl: Path  # the program that loads it
+    pid: int | None = None  # the front's, if it was started here
 
 
 @dataclass

@@ -115,7 +115,7 @@ def serving(stserve: Path, model: Path, settings: Sequence[str]) -> Iterator[loa
             if not line.startswith("listening on http://"):
                 raise BenchError("stserve did not start; its log is above")
             host, _, port = line.strip().removeprefix("listening on http://").rpartition(":")
-            yield load.Address(host, int(port), stserve.with_name("stctl").absolute())
+            yield load.Address(host, int(port), stserve.with_name("stctl").absolute(), process.pid)
         finally:
             process.terminate()
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import string
 from pathlib import Path
+from typing import Any
 
 DIMENSIONS = {
     "hidden_size": 4096,
@@ -34,12 +35,12 @@ CONFIG = {
 }
 
 
-def _tokenizer() -> dict[str, object]:
+def _tokenizer(size: int) -> dict[str, object]:
     """The 256 bytes and then made-up words, so that every token has text to be streamed."""
     moved = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     letters = [chr(256 + moved.index(byte) if byte in moved else byte) for byte in range(256)]
     words = (letters[32] + "".join(w) for w in itertools.product(string.ascii_lowercase, repeat=4))
-    tokens = itertools.islice(itertools.chain(letters, words), DIMENSIONS["vocab_size"])
+    tokens = itertools.islice(itertools.chain(letters, words), size)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return {
@@ -51,7 +52,10 @@ def _tokenizer() -> dict[str, object]:
     }
 
 
-def write(folder: Path) -> Path:
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+def write(folder: Path, **changes: object) -> Path:
+    """`changes` replace entries of config.json."""
+    config: dict[str, Any] = CONFIG | changes
+    config["eos_token_id"] = min(config["eos_token_id"], config["vocab_size"] - 1)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer(config["vocab_size"])))
     return folder
