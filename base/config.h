@@ -1,6 +1,7 @@
 /* The daemon's settings: defaults, then the config file, then flags. */
 #pragma once
 
+#include "base/log.h"
 #include "base/role.h"
 #include "base/text.h"
 
@@ -82,6 +83,11 @@ typedef struct {
         bool enabled;
         double period_s;
     } rebalancer;
+    struct {
+        st_log_format format;
+        st_log_level level;
+        bool requests; /* a line for each that ends, and not just for those that the server fails */
+    } log;
     double shutdown_timeout_s;
 } st_config;
 

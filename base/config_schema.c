@@ -16,6 +16,8 @@ _Static_assert(sizeof(st_role) == sizeof(uint32_t), "choices are stored as uint3
 static const char *const ROLES[] = {"prefill", "decode", "both", NULL};
 static const char *const DEVICE_CHOICES[] = {"auto", "cpu", "cuda", NULL};
 static const char *const PRECISIONS[] = {"auto", "bf16", "fp16", NULL};
+static const char *const LOG_FORMATS[] = {"text", "json", NULL};
+static const char *const LOG_LEVELS[] = {"debug", "info", "warning", "error", NULL};
 
 static const st_setting WORKER[] = {
     {WORKER_KEY("role", CHOICE, role), .choices = ROLES, .initial = ST_ROLE_BOTH},
@@ -88,6 +90,13 @@ static const st_setting REBALANCER[] = {
     {0},
 };
 
+static const st_setting LOG[] = {
+    {KEY("format", CHOICE, log.format), .choices = LOG_FORMATS},
+    {KEY("level", CHOICE, log.level), .choices = LOG_LEVELS, .initial = ST_LOG_INFO},
+    {KEY("requests", BOOL, log.requests)},
+    {0},
+};
+
 static const st_setting TOP[] = {
     {KEY("model", TEXT, model)},
     {KEY("revision", TEXT, revision)},
@@ -111,6 +120,7 @@ static const st_setting TOP[] = {
     {GROUP("auth", AUTH)},
     {GROUP("cluster", CLUSTER)},
     {GROUP("rebalancer", REBALANCER)},
+    {GROUP("log", LOG)},
     {KEY("shutdown_timeout_s", DOUBLE, shutdown_timeout_s), RANGE(0, DAY_S), .initial = 30},
     {0},
 };

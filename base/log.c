@@ -1,40 +1,118 @@
 #include "base/log.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
 
-#include "base/text.h"
+#include "base/json.h"
 
-static char log_source[32] = "front";
+enum { MESSAGE_BYTES = 2048 };
+
+static const char *const LEVELS[] = {"debug", "info", "warning", "error"};
+
+static struct {
+    st_log_format format;
+    st_log_level least;
+    char source[32];
+} settings = {ST_LOG_TEXT, ST_LOG_INFO, "front"};
+
+void st_log_configure(st_log_format format, st_log_level least) {
+    settings.format = format;
+    settings.least = least;
+}
 
 void st_log_set_source(const char *source) {
-    snprintf(log_source, sizeof log_source, "%s", source);
+    snprintf(settings.source, sizeof settings.source, "%s", source);
+}
+
+bool st_log_is_json(void) {
+    return settings.format == ST_LOG_JSON;
+}
+
+static void write_time(st_buf *line) {
+    struct timespec now;
+    struct tm utc;
+    char stamp[32];
+    clock_gettime(CLOCK_REALTIME, &now);
+    strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&now.tv_sec, &utc));
+    st_buf_printf(line, "%s.%03ldZ", stamp, now.tv_nsec / 1000000);
+}
+
+/* Terminals also obey the controls from U+0080 to U+009F. */
+static void write_text(st_buf *line, st_log_level level, const char *message) {
+    write_time(line);
+    st_buf_printf(line, " %s %s: ", LEVELS[level], settings.source);
+    for (const unsigned char *c = (const unsigned char *)message; *c; c++) {
+        if (*c < ' ' || *c == 0x7F)
+            st_buf_printf(line, "\\x%02x", *c);
+        else if (*c == 0xC2 && c[1] >= 0x80 && c[1] <= 0x9F)
+            st_buf_printf(line, "\\u%04x", *++c);
+        else
+            st_buf_append(line, c, 1);
+    }
+}
+
+static void write_field(st_buf *line, st_log_field field) {
+    if (field.text ? !field.text[0] : isnan(field.number))
+        return;
+    st_buf_printf(line, ",\"%s\":", field.name);
+    if (field.text)
+        st_json_write_string(line, st_str_from(field.text));
+    else
+        st_json_write_double(line, field.number);
+}
+
+static void write_json(st_buf *line, st_log_level level, const char *message,
+                       const st_log_field *fields) {
+    st_buf_puts(line, "{\"time\":\"");
+    write_time(line);
+    st_buf_printf(line, "\",\"level\":\"%s\"", LEVELS[level]);
+    write_field(line, (st_log_field){"source", .text = settings.source});
+    write_field(line, (st_log_field){"message", .text = message});
+    for (; fields && fields->name; fields++)
+        write_field(line, *fields);
+    st_buf_puts(line, "}");
+}
+
+static void write_line(st_log_level level, const st_log_field *fields, const char *format,
+                       va_list arguments) {
+    if (level < settings.least)
+        return;
+    char message[MESSAGE_BYTES];
+    vsnprintf(message, sizeof message, format, arguments);
+    st_buf line = {0};
+    if (st_log_is_json())
+        write_json(&line, level, message, fields);
+    else
+        write_text(&line, level, message);
+    st_buf_puts(&line, "\n");
+    fwrite(line.data, 1, line.length, stderr);
+    st_buf_free(&line);
 }
 
 void st_log(st_log_level level, const char *format, ...) {
-    static const char *const LEVELS[] = {"info", "warning", "error"};
-    char message[2048], stamp[32];
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(level, NULL, format, arguments);
+    va_end(arguments);
+}
+
+void st_log_fields(st_log_level level, const st_log_field *fields, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(level, fields, format, arguments);
+    va_end(arguments);
+}
+
+void st_log_request(st_log_level level, const char *id, const char *format, ...) {
+    if (level < settings.least)
+        return;
+    char message[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-
-    struct timespec now;
-    struct tm utc;
-    clock_gettime(CLOCK_REALTIME, &now);
-    strftime(stamp, sizeof stamp, "%FT%T", gmtime_r(&now.tv_sec, &utc));
-
-    st_buf line = {0};
-    st_buf_printf(&line, "%s.%03ldZ %s %s: ", stamp, now.tv_nsec / 1000000, LEVELS[level],
-                  log_source);
-    for (const char *c = message; *c; c++) {
-        if ((unsigned char)*c < ' ' || *c == 0x7F)
-            st_buf_printf(&line, "\\x%02x", (unsigned)*c);
-        else
-            st_buf_append(&line, c, 1);
-    }
-    st_buf_puts(&line, "\n");
-    fwrite(line.data, 1, line.length, stderr);
-    st_buf_free(&line);
+    st_log_fields(level, (st_log_field[]){{"request_id", .text = id}, {0}}, "request %s %s", id,
+                  message);
 }

@@ -73,7 +73,7 @@ static bool build_mask(const st_draws *draws, st_job *job) {
         st_error error;
         job->guide = st_guide_open(draws->guides, st_buf_str(&job->constraint), &error);
         if (!job->guide) {
-            st_log(ST_LOG_ERROR, "the front submitted a constraint that does not compile");
+            st_log_request(ST_LOG_ERROR, job->request_id, "has a constraint that does not compile");
             return false;
         }
         for (uint32_t i = job->run.prompt_length; i < job->run.length; i++)

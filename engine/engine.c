@@ -40,6 +40,7 @@ static bool run_worker(st_front_socket *front, const st_config *config,
     char source[32];
     snprintf(source, sizeof source, rank ? "w%u.%u" : "w%u", setup->worker.index, rank);
     st_log_set_source(source);
+    st_log_configure(config->log.format, config->log.level);
     /* Every peer is on this host, so NCCL need not listen anywhere else. */
     setenv("NCCL_SOCKET_IFNAME", "lo", false);
     /* Graphs then pass data as plain launches do, through buffers that NCCL has set up already. */

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
+
 /* Names the full blocks among the first `length` tokens that have no name yet. */
 static void name_blocks(st_job *job, uint32_t length) {
     uint32_t block_tokens = job->naming->block_tokens, named = job->run.name_count;
@@ -51,6 +53,11 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
         .events_reported =
             record->token_count > record->prompt_count ? ST_EVENT_MIGRATION_BEGIN : 0,
     };
+    if (submit->request_id.length > 0)
+        memcpy(job->request_id, submit->request_id.data,
+               ST_MIN(submit->request_id.length, sizeof job->request_id - 1));
+    st_log_request(ST_LOG_DEBUG, job->request_id, "has come with %u tokens, in attempt %u",
+                   record->token_count, job->key.attempt);
     job->tokens = st_alloc(job->run.limit, sizeof *job->tokens);
     memcpy(job->tokens, record->tokens, record->token_count * sizeof *job->tokens);
     start_chain(job, record, naming);
@@ -66,6 +73,7 @@ st_job *st_job_create(const st_submit_message *submit, const st_tokenizer *token
 }
 
 void st_job_free(st_job *job) {
+    st_log_request(ST_LOG_DEBUG, job->request_id, "has left with %u tokens", job->run.length);
     if (job->completion)
         st_completion_free(job->completion);
     if (job->guide)
@@ -91,6 +99,15 @@ st_sampler_history st_job_history(const st_job *job) {
 }
 
 void st_job_reach(st_job *job, st_event_type event, double epoch_s, st_report *report) {
+    static const char *const NEWS[] = {
+        [ST_EVENT_CONTEXT_BEGIN] = "has begun prefill",
+        [ST_EVENT_CONTEXT_END] = "has ended prefill",
+        [ST_EVENT_MIGRATION_BEGIN] = "has begun to migrate",
+        [ST_EVENT_MIGRATION_END] = "has migrated",
+        [ST_EVENT_DECODING_BEGIN] = "has begun to decode",
+    };
+    if (job->events_reported <= event)
+        st_log_request(ST_LOG_DEBUG, job->request_id, "%s", NEWS[event]);
     while (job->events_reported <= event) {
         job->last_event_epoch_s = fmax(job->last_event_epoch_s, epoch_s);
         ST_PUSH(&report->events, (st_event_report){job->key, job->events_reported++,

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct st_job {
     st_run run; /* first, so that a run is its job */
     st_sequence_key key;
+    char request_id[40];
     int32_t *tokens;
     const st_naming *naming;
     st_block_name *chain;  /* the root, and then the run's names */

@@ -58,7 +58,7 @@ static st_batcher_options batcher_options(const st_config *config, st_worker_key
     return options;
 }
 
-static void announce(worker *self, double ttft_s) {
+static void announce(worker *self, const st_batcher_options *options) {
     const st_device *device = self->rank->device;
     const st_kv_cache *cache = &self->rank->cache;
     st_log(ST_LOG_INFO, "loaded in %s on %s (%s), with %u KV blocks of %u tokens (%.2f GiB)",
@@ -69,7 +69,8 @@ static void announce(worker *self, double ttft_s) {
                                     .transport = st_str_from(device->kernels->link->transport),
                                     .address = st_migration_address(self->migration),
                                     .blocks = cache->blocks,
-                                    .ttft_s = ttft_s,
+                                    .ttft_s = options->ttft_s,
+                                    .tpot_s = options->tpot_s,
                                     .pace = st_batcher_pace(self->batcher)}};
     st_front_socket_send(self->front, &loaded);
 }
@@ -101,7 +102,7 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
         (st_migration_context){key, rank, self->ledger, &self->jobs, &self->report, self->front},
         error);
     if (self->migration)
-        announce(self, options.ttft_s);
+        announce(self, &options);
     return self->migration != NULL;
 }
 

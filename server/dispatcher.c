@@ -65,7 +65,8 @@ static st_message message_for(st_dispatcher *dispatcher, const st_order *order) 
                                    .hand_to = key_of(dispatcher, order->hand_to),
                                    .take_from = key_of(dispatcher, order->take_from),
                                    .fetch_from = key_of(dispatcher, order->fetch_from),
-                                   .record = st_choice_record(choice, &dispatcher->scratch)}};
+                                   .record = st_choice_record(choice, &dispatcher->scratch),
+                                   .request_id = st_str_from(choice->request->id)}};
 }
 
 static void carry_out_orders(st_dispatcher *dispatcher) {
@@ -166,8 +167,8 @@ void st_dispatcher_worker_ended(st_dispatcher *dispatcher, uint32_t worker, cons
     carry_out_orders(dispatcher);
     if (!guilty)
         return;
-    st_log(ST_LOG_WARNING, "request %s crashed w%u while it ran alone there, and has been failed",
-           guilty->request->id, worker);
+    st_log_request(ST_LOG_WARNING, guilty->request->id,
+                   "crashed w%u while it ran alone there, and has been failed", worker);
     st_failure failure;
     st_failure_set(&failure, 500, "crashes_workers", NULL,
                    "this request kept crashing workers, even while it ran alone (%s); "

@@ -33,6 +33,7 @@ static int run_worker(int fd, uint32_t rank) {
 }
 
 static int act(st_action action, st_config *config, st_error *error) {
+    st_log_configure(config->log.format, config->log.level);
     if (action == ST_ACTION_SERVE)
         return st_front_run(config, st_engine_count_gpus, error);
     st_buf text = {0};
@@ -59,7 +60,9 @@ int main(int argc, char **argv) {
     int status = st_config_from_arguments(&config, &action, argc, argv, &error)
                      ? act(action, &config, &error)
                      : ST_EXIT_USAGE;
-    if (status != 0)
+    if (status != 0 && st_log_is_json())
+        st_log(ST_LOG_ERROR, "%s", error.message);
+    else if (status != 0)
         fprintf(stderr, "stserve: %s\n", error.message);
     st_config_free(&config);
     return status;

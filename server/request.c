@@ -15,6 +15,7 @@ st_request *st_request_create(void) {
     st_request *request = st_alloc(1, sizeof *request);
     snprintf(request->id, sizeof request->id, "%016" PRIx64 "%016" PRIx64, random[0], random[1]);
     request->issued_s = st_clock_epoch_s();
+    request->issued_monotonic_s = st_clock_monotonic_s();
     request->n = 1;
     request->sampling = (st_sampling){
         .seed = random[2], .temperature = 1, .top_p = 1, .repetition_penalty = 1, .logprobs = -1};

@@ -71,6 +71,7 @@ typedef struct {
 struct st_request {
     char id[40];
     double issued_s; /* epoch */
+    double issued_monotonic_s;
     ST_VECTOR(st_prompt) prompts;
     uint32_t max_tokens;
     uint32_t n; /* choices for each prompt */

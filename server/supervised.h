@@ -25,6 +25,7 @@ typedef struct {
     char backend[16], transport[16];
     st_buf address;
     uint32_t blocks;
+    double ttft_s, tpot_s;
     uint64_t flushes_asked;
     st_worker_stats stats, earlier; /* of this life, and the counters of those before it */
     st_worker_pair *pairs;          /* with each worker before it */

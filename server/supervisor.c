@@ -66,6 +66,8 @@ static void take_loaded(st_supervised_worker *worker, const st_loaded_message *l
     worker->state = ST_WORKER_LOADED;
     worker->loaded_ms = uv_now(supervisor->loop);
     worker->stats.blocks_free = loaded->blocks;
+    worker->ttft_s = loaded->ttft_s;
+    worker->tpot_s = loaded->tpot_s;
     st_buf_clear(&worker->address);
     st_buf_append_str(&worker->address, loaded->address);
     snprintf(worker->backend, sizeof worker->backend, "%.*s", ST_STR_ARGS(loaded->backend));
@@ -334,6 +336,8 @@ st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t 
         .pid_count = pid_count,
         .blocks = self->blocks,
         .restarts = ST_MAX(self->key.incarnation, 1) - 1,
+        .ttft_s = self->ttft_s,
+        .tpot_s = self->tpot_s,
         .stats = with_counters_of(self->stats, &self->earlier),
     };
 }

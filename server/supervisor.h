@@ -23,6 +23,8 @@ typedef struct {
     const int *pids;                /* one a rank, or none while it has no processes */
     uint32_t pid_count;
     uint32_t blocks, restarts;
+    double ttft_s, tpot_s; /* its objectives: 0 until it has first loaded, INFINITY for none */
+    bool left;             /* it had joined, and has gone for good */
     st_worker_stats stats; /* the counters include its earlier lives */
 } st_worker_status;
 

@@ -166,6 +166,7 @@ static void code_message(codec *c, void *whole) {
         code_text(c, &message->loaded.address);
         CODE(c, message->loaded.blocks);
         CODE(c, message->loaded.ttft_s);
+        CODE(c, message->loaded.tpot_s);
         code_pace(c, &message->loaded.pace);
         break;
     case ST_MESSAGE_FAILED:
@@ -184,6 +185,7 @@ static void code_message(codec *c, void *whole) {
         code_worker_key(c, &message->submit.hand_to);
         code_worker_key(c, &message->submit.take_from);
         code_worker_key(c, &message->submit.fetch_from);
+        code_text(c, &message->submit.request_id);
         code_record(c, &message->submit.record);
         break;
     case ST_MESSAGE_CANCEL:

@@ -54,7 +54,7 @@ typedef struct {
     st_str transport; /* "nccl" or "socket" */
     st_str address;   /* where peers reach it; opaque to the front */
     uint32_t blocks;
-    double ttft_s; /* its objective, or INFINITY */
+    double ttft_s, tpot_s; /* its objectives, or INFINITY */
     st_worker_pace pace;
 } st_loaded_message;
 
@@ -85,6 +85,7 @@ typedef struct {
     st_worker_key hand_to, take_from;
     st_record record;
     st_worker_key fetch_from;
+    st_str request_id; /* for the log */
 } st_submit_message;
 
 /* Front to worker: give this sequence up to a peer. Unless it ends first, a handover answers. */

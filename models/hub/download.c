@@ -149,7 +149,7 @@ static bool write_blob(st_remote *remote, const st_remote_file *file, const char
     download d = {.file = file,
                   .path = st_format("%s.incomplete", blob),
                   .digest = EVP_MD_CTX_new(),
-                  .terminal = isatty(STDERR_FILENO)};
+                  .terminal = isatty(STDERR_FILENO) && !st_log_is_json()};
     ST_ASSERT(d.digest);
     d.started_s = d.shown_s = st_clock_monotonic_s();
     d.descriptor = open(d.path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);

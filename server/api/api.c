@@ -169,5 +169,5 @@ static void answer(void *context, st_http_exchange *exchange) {
 }
 
 st_http_handler st_api_handler(st_api *api) {
-    return (st_http_handler){screen, answer, api};
+    return (st_http_handler){screen, answer, api, NULL};
 }

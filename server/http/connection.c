@@ -85,11 +85,19 @@ static void on_closed(uv_handle_t *handle) {
     free(connection);
 }
 
+static void note_end(const st_http_connection *connection, const char *outcome) {
+    const st_http_exchange *exchange = &connection->exchange;
+    st_http_handler handler = connection->server->handler;
+    st_http_log_exchange(exchange, outcome);
+    if (handler.ended && (exchange->head_read || exchange->status))
+        handler.ended(handler.context, exchange, exchange->status);
+}
+
 void st_http_connection_close(st_http_connection *connection) {
     if (connection->state == ST_HTTP_CLOSED)
         return;
     enter(connection, ST_HTTP_CLOSED, 0);
-    st_http_log_exchange(&connection->exchange, "abandoned");
+    note_end(connection, "abandoned");
     leave_due(connection);
     LIST_REMOVE(connection, in_server);
     connection->server->connection_count--;
@@ -115,7 +123,7 @@ bool st_http_connection_evict_idle(st_http_server *server) {
 
 void st_http_connection_end_exchange(st_http_connection *connection) {
     const st_http_limits *limits = &connection->server->limits;
-    st_http_log_exchange(&connection->exchange, "answered");
+    note_end(connection, "answered");
     if (connection->exchange.keep_alive)
         enter(connection, ST_HTTP_IDLE, limits->idle_timeout_ms);
     else

@@ -28,6 +28,8 @@ typedef struct {
     bool (*screen)(void *context, st_http_exchange *exchange, st_failure *failure);
     void (*answer)(void *context, st_http_exchange *exchange);
     void *context;
+    /* Optional: the reply is complete, or its client has left. The status is 0 if none began. */
+    void (*ended)(void *context, const st_http_exchange *exchange, int status);
 } st_http_handler;
 
 st_http_server *st_http_server_create(uv_loop_t *loop, st_http_limits limits,

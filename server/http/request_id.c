@@ -1,6 +1,7 @@
 /* X-Request-Id: the client's own comes back and is logged, so that a request can be followed
  * through proxies. The log line holds nothing else that the client wrote but the path. */
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -40,8 +41,13 @@ void st_http_log_exchange(const st_http_exchange *exchange, const char *outcome)
         st_buf_printf(&shown, " (%s)", exchange->own_id);
     if (exchange->status)
         st_buf_printf(&shown, " %d", exchange->status);
-    st_log(ST_LOG_INFO, "request \"%s\": %s %s, %s after %" PRIu64 " ms", id, exchange->method,
-           st_buf_str(&shown).data, outcome,
-           uv_now(exchange->connection->server->loop) - exchange->began_ms);
+    st_log_field fields[] = {
+        {"request_id", .text = exchange->own_id},
+        {"client_request_id", .text = id},
+        {"status", .number = exchange->status ? (double)exchange->status : NAN},
+        {0}};
+    st_log_fields(ST_LOG_INFO, fields, "request \"%s\": %s %s, %s after %" PRIu64 " ms", id,
+                  exchange->method, st_buf_str(&shown).data, outcome,
+                  uv_now(exchange->connection->server->loop) - exchange->began_ms);
     st_buf_free(&shown);
 }

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 TYPES, LONGEST, SUBMIT = 16, 260, 5
-ONE_TOKEN_PROMPT = bytes([SUBMIT]) + bytes(28) + struct.pack("<IiII", 1, 7, 1, 4)
+ONE_TOKEN_PROMPT = bytes([SUBMIT]) + bytes(32) + struct.pack("<IiII", 1, 7, 1, 4)
 
 for index, start in enumerate([*(bytes([kind]) for kind in range(TYPES)), ONE_TOKEN_PROMPT]):
     for zeros in range(LONGEST):

@@ -37,7 +37,8 @@ static const st_message SUBMIT = {
                 {{7, 8}},
                 NAMES,
                 2},
-               {9, 10}}};
+               {9, 10},
+               {"0f3a", 4}}};
 static const st_message REPORT = {
     .type = ST_MESSAGE_REPORT,
     .report = {{1, 2, 3, 4, 5, 6, 7, 8, 1ULL << 40, 17, 9, 10, 11, 12, 13, {14, 15, 16}},
@@ -56,7 +57,7 @@ static st_buf every_message(void) {
     const st_message messages[] = {
         {ST_MESSAGE_SETUP, .setup = {{1, 2}, ST_STR("{}"), ST_STR("/models/x"), {{1, 2}}}},
         {ST_MESSAGE_LOADED,
-         .loaded = {ST_STR("cpu"), ST_STR("socket"), ST_STR("0a1b2"), 900, 0.5, {1, 2, 3}}},
+         .loaded = {ST_STR("cpu"), ST_STR("socket"), ST_STR("0a1b2"), 900, 0.5, 0.1, {1, 2, 3}}},
         {ST_MESSAGE_FAILED, .failed = {0}},
         {ST_MESSAGE_CONNECT, .connect = {{1, 2}, ST_STR("0a1b2")}},
         {ST_MESSAGE_LINK, .link = {{1, 2}, true}},
@@ -112,6 +113,7 @@ Test(messages, a_submit_keeps_every_field) {
     const st_record *record = &submit->record;
     const st_sampling *draw = &record->sampling;
     cr_expect(submit->key.id == 1ULL << 60 && submit->key.attempt == 2);
+    cr_expect(st_str_is(submit->request_id, "0f3a"));
     cr_expect(submit->hand_to.index == 3 && submit->hand_to.incarnation == 4);
     cr_expect(submit->take_from.index == 5 && submit->take_from.incarnation == 6);
     cr_expect(record->token_count == 4 && record->prompt_count == 3 && record->max_tokens == 9);
