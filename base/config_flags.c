@@ -32,6 +32,7 @@ const char ST_USAGE[] =
     "  --set KEY.PATH=VALUE    set any key of the config file; may be repeated\n"
     "  --check                 print the resolved config as JSON, and exit\n"
     "  --profile               time one device, print its profile for stctl plan, and exit\n"
+    "  --build-info            print the CUDA version and cards that it was built for, as JSON\n"
     "  --help, --version\n"
     "\n"
     "Example: stserve --model HuggingFaceTB/SmolLM2-135M-Instruct --set slo.tpot_ms=25\n";
@@ -53,6 +54,7 @@ typedef enum {
     FLAG_SET,
     FLAG_CHECK,
     FLAG_PROFILE,
+    FLAG_BUILD_INFO,
     FLAG_HELP,
     FLAG_VERSION,
     FLAG_COUNT,
@@ -75,6 +77,7 @@ static const st_flag FLAGS[FLAG_COUNT] = {
     [FLAG_SET] = {"--set", "KEY.PATH=VALUE"},
     [FLAG_CHECK] = {"--check", NULL},
     [FLAG_PROFILE] = {"--profile", NULL},
+    [FLAG_BUILD_INFO] = {"--build-info", NULL},
     [FLAG_HELP] = {"--help", NULL},
     [FLAG_VERSION] = {"--version", NULL},
 };
@@ -267,6 +270,10 @@ static bool resolve(st_config *config, st_action action, const st_arguments *giv
 static bool obey(st_config *config, st_action *action, const st_arguments *given, st_error *error) {
     if (st_arguments_last(given, FLAG_HELP) || st_arguments_last(given, FLAG_VERSION)) {
         *action = st_arguments_last(given, FLAG_HELP) ? ST_ACTION_HELP : ST_ACTION_VERSION;
+        return true;
+    }
+    if (st_arguments_last(given, FLAG_BUILD_INFO)) {
+        *action = ST_ACTION_BUILD_INFO;
         return true;
     }
     if (given->words.count)

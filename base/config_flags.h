@@ -9,6 +9,7 @@ typedef enum {
     ST_ACTION_PROFILE, /* time one device, and print its profile */
     ST_ACTION_HELP,    /* print ST_USAGE */
     ST_ACTION_VERSION, /* print "stserve " ST_VERSION */
+    ST_ACTION_BUILD_INFO,
 } st_action;
 
 extern const char ST_USAGE[];

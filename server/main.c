@@ -9,6 +9,7 @@
 
 #include "base/config_flags.h"
 #include "base/version.h"
+#include "engine/build_info.h"
 #include "engine/engine.h"
 #include "engine/profiler.h"
 #include "server/front.h"
@@ -41,6 +42,8 @@ static int act(st_action action, st_config *config, st_error *error) {
         return ST_EXIT_FAILURE;
     if (action == ST_ACTION_CHECK)
         st_config_write(config, &text);
+    else if (action == ST_ACTION_BUILD_INFO)
+        st_build_info_write(&text);
     else if (action != ST_ACTION_PROFILE)
         st_buf_puts(&text, action == ST_ACTION_HELP ? ST_USAGE : "stserve " ST_VERSION "\n");
     bool written = fwrite(text.data, 1, text.length, stdout) == text.length && fflush(stdout) == 0;

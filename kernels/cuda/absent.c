@@ -1,5 +1,10 @@
 /* Takes the CUDA back end's place in a build without it. */
+#include "kernels/build_info.h"
 #include "kernels/kernels.h"
+
+st_cuda_build st_cuda_build_info(void) {
+    return (st_cuda_build){0};
+}
 
 uint32_t st_cuda_count(st_error *why_none) {
     st_error_set(why_none, "this build has no CUDA back end; install the CUDA Toolkit and rebuild");

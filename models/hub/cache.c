@@ -44,12 +44,13 @@ bool st_hub_cache_open(st_hub_cache *cache, const char *name, st_error *error) {
     cache->folder = st_format("%s/%s", root, entry);
     cache->locks = st_format("%s/.locks/%s", root, entry);
     free(entry);
-    free(root);
+    cache->root = root;
     return true;
 }
 
 void st_hub_cache_close(st_hub_cache *cache) {
     free(cache->home);
+    free(cache->root);
     free(cache->folder);
     free(cache->locks);
 }

@@ -10,6 +10,7 @@
 
 typedef struct {
     char *home;           /* HF_HOME */
+    char *root;           /* of every model */
     char *folder, *locks; /* the model's */
 } st_hub_cache;
 
