@@ -1,7 +1,7 @@
 # `make help` lists the commands. Objects mirror the source tree under $(BUILD), and each folder
 # becomes one archive, so a new source file needs no change here.
 BUILD ?= build
-DEPS ?= build/deps
+export DEPS ?= build/deps
 CFLAGS ?= -O2 -g
 MODEL ?= $(if $(CONFIG),,$(DEFAULT_MODEL))
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
@@ -25,13 +25,14 @@ make fuzz-X   Run the fuzz target tests/fuzz/X.c for FUZZ_SECONDS=600
 make format   Format the sources
 make bench    Time the server beside PyTorch on a GPU; ARGS=--help lists the options
 make bundle   Copy the programs and their libraries to $(BUILD)/bundle, for another machine
-make install  Install under PREFIX (/usr/local), within DESTDIR
+make install  Install under PREFIX (/usr/local), within DESTDIR; `make uninstall` undoes it
 make dist     Make a relocatable tarball in $(BUILD)/dist; `make deb` makes a Debian package
+make deps     Unpack the libraries into $(DEPS), to build on a machine with no network
 make matrix   Compile with each supported toolkit, card and compiler
 make clean    Remove what was built, and keep what was downloaded
 
 CUDA=0 leaves CUDA out, CUDA_ARCH="80 90" names the cards, BUILD= moves the output and V=1 shows
-each command. docs/building.md has the rest.
+each command. docs/install.md and docs/building.md have the rest.
 endef
 
 help:
@@ -52,12 +53,15 @@ FOLDERS := base wire scheduler models kernels engine server stctl
 C_OPTIONS := -std=c11 -D_GNU_SOURCE -I. -isystem $(DEPS)/include -pthread -ffp-contract=off
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
     $(if $(filter 1,$(WERROR)),-Werror)
-COMPILE = $(CC) $(C_OPTIONS) $(CUDA_INCLUDES) $(WARNINGS) $(SANITIZE) $(CPPFLAGS) $(CFLAGS)
+COMPILE = $(CC) $(C_OPTIONS) $(WARNINGS) $(SANITIZE) $(CPPFLAGS) $(CFLAGS)
 # The old kind of rpath also serves the libraries' own needs, which `make bundle` relies on.
 LINK = $(CC) -pthread $(SANITIZE) $(LDFLAGS) -Wl,--as-needed,--disable-new-dtags,-rpath,'$$ORIGIN/lib'
-# Libraries that were unpacked, not installed, are also found there at run time.
-UNPACKED = $(shell ls $(DEPS)/lib/*.so.* >/dev/null 2>&1 && echo -Wl,-rpath,$(abspath $(DEPS))/lib)
-LIBS = -L$(DEPS)/lib $(UNPACKED) -luv -lllhttp -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto \
+# Libraries that were unpacked or linked are found there at run time. The paths are relative, so that
+# an installed copy never loads anything from a checkout.
+UNPACKED = $(shell ls $(DEPS)/lib/*.so.* >/dev/null 2>&1 && echo $(DEPS)/lib)
+RPATHS = $(foreach folder,$(UNPACKED) $(CUDA_RPATH), \
+    -Wl,-rpath,'$$ORIGIN/$(shell realpath -m --relative-to=$(@D) $(folder))')
+LIBS = -L$(DEPS)/lib -Wl,-rpath-link,$(DEPS)/lib $(RPATHS) -luv -lllhttp -lcjson -lpcre2-8 -lutf8proc -lcurl -lcrypto \
     $(CUDA_LIBS) -lm -ldl
 
 say = $(if $(filter 1,$(V)),,@echo '$(1) $(2)';)
@@ -70,10 +74,11 @@ record = mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call qu
 
 include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk mk/package.mk
 
-$(BUILD)/flags/c: FORCE
+$(BUILD)/flags/c: FORCE | $(DEPS)/build.ok
+	@tools/check-compiler.sh $(CC)
 	@$(call record,$(COMPILE) $(LDFLAGS))
 
-$(BUILD)/obj/%.o: %.c $(BUILD)/flags/c | $(DEPS)/build.ok
+$(BUILD)/obj/%.o: %.c $(BUILD)/flags/c
 	@mkdir -p $(@D)
 	$(call say,cc,$<) $(COMPILE) -MMD -MP -c -o $@ $<
 
@@ -123,4 +128,5 @@ $(BUILD)/bundle/%: $(BUILD)/% tools/bundle.sh
 	$(call say,bundle,$@) tools/bundle.sh $< $@
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize threads fuzz bundle man dist stserve stctl bench-*)
+	rm -rf $(addprefix $(BUILD)/,obj lib flags tests tidy lint sanitize threads fuzz bundle dist \
+	    matrix cuda-links stserve stctl bench-*)

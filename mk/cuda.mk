@@ -11,45 +11,47 @@ LOCAL_ARCH := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noh
 CUDA ?= $(if $(NVCC)$(LOCAL_ARCH),1,0)
 endif
 
+# Links to what tools/check-cuda.sh found: NCCL's header, and the libraries that ranks load.
+CUDA_LINKS := $(BUILD)/cuda-links
+
 ifeq ($(CUDA),1)
 CUDA_ARCH ?= $(or $(LOCAL_ARCH),80 90)
-CUDA_ROOT := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(shell command -v $(NVCC))))..))
+CUDA_ROOT := $(abspath $(or $(CUDA_HOME),$(dir $(realpath $(shell command -v $(NVCC))))..))
 # conda's toolkits keep their headers and libraries under targets/.
 CUDA_FOLDERS := $(wildcard $(CUDA_ROOT)/targets/$(shell uname -m)-linux) $(CUDA_ROOT)
-NCCL_HEADER := $(firstword $(wildcard $(addsuffix /include/nccl.h,$(NCCL_HOME) $(CUDA_FOLDERS) /usr \
-    /usr/local /usr/local/nccl $(CONDA_PREFIX) \
-    $(addsuffix /lib/python3*/site-packages/nvidia/nccl,$(VIRTUAL_ENV) $(CONDA_PREFIX) ~/.local))))
-# nccl.h is linked into a folder of its own, since its neighbours may be another toolkit's headers.
-CUDA_INCLUDES := $(addprefix -isystem ,$(BUILD)/nccl \
+CUDA_INCLUDES := $(addprefix -isystem ,$(CUDA_LINKS) \
     $(filter-out /usr/include,$(firstword $(CUDA_FOLDERS))/include))
 CUDA_LIBS := $(addprefix -L,$(wildcard $(CUDA_FOLDERS:=/lib64) $(firstword $(CUDA_FOLDERS))/lib)) \
     -lcudart_static -lstdc++ -lrt
-CUDA_SOURCES := $(filter-out %/absent.c,$(call find,kernels/cuda,-name '*.cu' -o -name '*.c'))
+CUDA_RPATH := $(CUDA_LINKS)
+CUDA_SOURCES := $(call find,kernels/cuda,-name '*.cu')
 else
 CUDA_SOURCES := kernels/cuda/absent.c
 endif
 EXTRA_kernels := $(patsubst %,$(BUILD)/obj/%.o,$(basename $(CUDA_SOURCES)))
 
 # Machine code for each card, and the newest one's PTX for cards that come later.
-comma := ,
-ARCHS = $(shell printf '%s\n' $(patsubst sm_%,%,$(subst $(comma), ,$(CUDA_ARCH))) | tr -d . | sort -nu)
+ARCHS = $(shell echo $(call quote,$(CUDA_ARCH)) | sed 's/sm_//g; s/\.//g' | tr -s ',; ' '\n' | sort -nu)
 GENCODE = $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
     -gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))
 $(BUILD)/obj/kernels/cuda/sm90/%.o: private GENCODE = -gencode arch=compute_90a,code=sm_90a
 
 # Implicit 16-bit arithmetic is switched off: which overloads exist varies with toolkit and card.
 NVCCFLAGS ?= -O3 -lineinfo
-COMPILE_CUDA = $(NVCC) -std=c++17 -I. $(CUDA_INCLUDES) -Xcompiler -Wall,-Wextra,-Wno-psabi $(NVCCFLAGS) \
+HOST_COMPILER = $(if $(filter-out default undefined,$(origin CXX)),-ccbin $(lastword $(filter-out -%,$(CXX))))
+COMPILE_CUDA = $(NVCC) $(HOST_COMPILER) -std=c++17 -I. $(CUDA_INCLUDES) $(NVCCFLAGS) \
+    -Xcompiler -Wall,-Wextra,-Wno-psabi \
     $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror) \
     -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF2_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
     -D__CUDA_NO_BFLOAT16_OPERATORS__ -D__CUDA_NO_BFLOAT162_OPERATORS__ \
     -D__CUDA_NO_BFLOAT16_CONVERSIONS__
 
+CUDA_SETTINGS = $(COMPILE_CUDA) $(GENCODE) $(NCCL_HOME)
 $(BUILD)/flags/cuda: FORCE | $(DEPS)/build.ok
-	@mkdir -p $(BUILD)/nccl && $(if $(NCCL_HEADER),ln -sf $(abspath $(NCCL_HEADER)) $(BUILD)/nccl/,:)
-	@echo $(call quote,$(COMPILE_CUDA) $(GENCODE)) | cmp -s - $@ || \
-	    tools/check-cuda.sh '$(NVCC)' '$(ARCHS)' $(CUDA_INCLUDES)
-	@$(call record,$(COMPILE_CUDA) $(GENCODE))
+	@[ -e $(CUDA_LINKS)/nccl.h ] && echo $(call quote,$(CUDA_SETTINGS)) | cmp -s - $@ || \
+	    MAKE=$(MAKE_COMMAND) MAKEFLAGS= tools/check-cuda.sh $(CUDA_LINKS) $(DEPS) \
+	    '$(CUDA_FOLDERS)' '$(ARCHS)' '$(NVCC)' $(HOST_COMPILER) $(NVCCFLAGS) $(CUDA_INCLUDES)
+	@$(call record,$(CUDA_SETTINGS))
 
 $(BUILD)/obj/%.o: %.cu $(BUILD)/flags/cuda
 	@mkdir -p $(@D)

@@ -7,9 +7,10 @@ $(DEPS)/%.ok: tools/get-packages.sh tools/get-llhttp.sh
 
 # Unpacks every library that the build needs, installed or not, for a machine with no network.
 .PHONY: deps
-deps: $(DEPS)/build.ok
+deps:
 	tools/unpack-packages.sh $(DEPS) libuv1-dev libcjson-dev libpcre2-dev libutf8proc-dev \
 	    libcurl4-openssl-dev libssl-dev
+	tools/get-llhttp.sh $(DEPS) --unpack
 
 # Without root, pip may have come as a wheel, which can install itself.
 $(VENV)/bin/pip: | $(DEPS)/python.ok
@@ -18,7 +19,8 @@ $(VENV)/bin/pip: | $(DEPS)/python.ok
 	    $(VENV)/bin/python $$wheel/pip install --quiet --no-index $$wheel; \
 	else python3 -m venv $(VENV); fi
 
-# Installs tests/requirements/NAME.txt, one at a time since pip takes no lock of its own.
+# Installs tests/requirements/NAME.txt, one at a time since pip takes no lock of its own. Few of
+# the modules are ever imported, so none is compiled ahead.
 $(VENV)/%.ok: tests/requirements/%.txt | $(VENV)/bin/pip
-	$(call say,pip,$<) flock $(VENV) $(VENV)/bin/pip install --quiet --requirement $<
+	$(call say,pip,$<) flock $(VENV) $(VENV)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@

@@ -20,8 +20,7 @@ lint-all: lint-format lint-includes lint-shell lint-python \
 
 # The object stands for the source and every header that it includes.
 $(BUILD)/tidy/%.ok: $(BUILD)/obj/%.o .clang-tidy | $(DEPS)/lint.ok
-	$(call say,clang-tidy,$*.c) clang-tidy --quiet $*.c -- $(C_OPTIONS) $(CUDA_INCLUDES) \
-	    -fno-caret-diagnostics
+	$(call say,clang-tidy,$*.c) clang-tidy --quiet $*.c -- $(C_OPTIONS) -fno-caret-diagnostics
 	@mkdir -p $(@D) && touch $@
 
 lint-format: | $(DEPS)/lint.ok

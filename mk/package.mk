@@ -1,28 +1,30 @@
 # Installing, and the packages. All three have one layout: the programs and the libraries that
 # travel with them are in lib/stserve, and bin has relative links to them.
-.PHONY: install dist deb matrix
+.PHONY: install uninstall dist deb matrix
 PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/^.define ST_VERSION "\(.*\)"/\1/p' base/version.h)
 DIST_NAME := stserve-$(VERSION)-linux-$(shell uname -m)
-install dist deb: export DEPS := $(DEPS)
-INSTALLED := $(BUILD)/stserve $(BUILD)/stctl $(BUILD)/man/stserve.1 $(BUILD)/man/stctl.1
+TARGET = $(call quote,$(DESTDIR)$(PREFIX))
 
-$(BUILD)/man/%.1: $(BUILD)/% packaging/%.1.end tools/man-page.sh
-	@mkdir -p $(@D)
-	$(call say,man,$@) tools/man-page.sh $< packaging/$*.1.end >$@
+# Unlike the packages, this copy stays here, so it keeps using the cuBLASLt and NCCL that were found.
+install: all
+	@echo install $(TARGET)
+	@tools/install.sh $(BUILD) $(TARGET)
+	@$(if $(CUDA_RPATH),find $(CUDA_LINKS) -name 'lib*' -exec cp -P {} $(TARGET)/lib/stserve/lib/ ';')
 
-install: $(INSTALLED)
-	$(call say,install,$(DESTDIR)$(PREFIX)) tools/install.sh $(BUILD) $(call quote,$(DESTDIR)$(PREFIX))
+uninstall:
+	cd $(TARGET) && rm -rf bin/stserve bin/stctl lib/stserve share/doc/stserve \
+	    share/man/man1/stserve.1 share/man/man1/stctl.1 share/bash-completion/completions/stctl
 
-dist: $(INSTALLED)
+dist: all
 	@rm -rf $(BUILD)/dist/$(DIST_NAME) && tools/install.sh $(BUILD) $(BUILD)/dist/$(DIST_NAME)
 	$(call say,tar,$(BUILD)/dist/$(DIST_NAME).tar.gz) tar -C $(BUILD)/dist --owner=0 --group=0 \
 	    --sort=name -czf $(BUILD)/dist/$(DIST_NAME).tar.gz $(DIST_NAME)
 	@rm -rf $(BUILD)/dist/$(DIST_NAME)
 
-deb: $(INSTALLED)
+deb: all
 	@tools/make-deb.sh $(BUILD) $(VERSION)
 
-# ROWS= names some of the rows that `tools/matrix.sh --list` prints.
+# ROWS= names some of the rows that `tools/matrix.sh --list` prints; CARDS=all widens them.
 matrix: $(DEPS)/build.ok
-	+@DEPS=$(DEPS) tools/matrix.sh $(BUILD)/matrix $(ROWS)
+	+@tools/matrix.sh $(BUILD)/matrix $(ROWS)

@@ -2,7 +2,8 @@
 # Usage: bundle.sh PROGRAM COPY
 # Copies a program, and puts the shared libraries that it needs in lib/ beside the copy, where its
 # rpath looks. The C runtime, libcurl and OpenSSL are left to the system that will run it, whose
-# certificates and security updates they should follow.
+# certificates and security updates they should follow, unless this one lacks them too and they were
+# unpacked into DEPS.
 set -eu
 program=$1
 copy=$2
@@ -11,16 +12,15 @@ mkdir -p "$lib"
 
 bundle_needs() {
     for name in $(objdump -p "$1" | awk '$1 == "NEEDED" { print $2 }'); do
+        [ ! -e "$lib/$name" ] || continue
         case $name in
-        ld-linux* | libc.* | libm.* | libdl.* | librt.* | libpthread.* | libanl.* | libresolv.*) ;;
-        libgcc_s.* | libstdc++.* | libcurl.* | libcrypto.* | libssl.*) ;;
-        *)
-            [ ! -e "$lib/$name" ] || continue
-            path=$(ldd "$program" | awk -v name="$name" '$1 == name { print $3 }')
-            cp "$path" "$lib/$name"
-            (bundle_needs "$path")
-            ;;
+        ld-linux* | libc.* | libm.* | libdl.* | librt.* | libpthread.* | libanl.*) continue ;;
+        libresolv.* | libgcc_s.* | libstdc++.*) continue ;;
+        libcurl.* | libcrypto.* | libssl.*) [ -e "${DEPS:-build/deps}/lib/$name" ] || continue ;;
         esac
+        path=$(ldd "$program" | sed -n "s/^\t$name => \(.*\) (0x.*/\1/p")
+        cp "$path" "$lib/$name"
+        (bundle_needs "$path")
     done
 }
 

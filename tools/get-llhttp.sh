@@ -1,11 +1,13 @@
 #!/bin/sh
-# Usage: get-llhttp.sh DEPS_FOLDER
+# Usage: get-llhttp.sh DEPS_FOLDER [--unpack]
 # Puts llhttp 9 or later in the folder's include/ and lib/: older ones accept requests that can be
-# smuggled past a proxy. It links to the system's if that is new enough. Otherwise it unpacks the
-# static library of Debian 13 or Ubuntu 26.04, which needs nothing of those releases.
+# smuggled past a proxy. It links to the system's if that is new enough. Otherwise, or if told to,
+# it unpacks the static library of Debian 13 or Ubuntu 26.04, which needs nothing of those releases.
 set -eu
 mkdir -p "$1/include" "$1/lib"
 deps=$(cd "$1" && pwd)
+unpack=${2:-}
+[ -z "$unpack" ] || [ ! -L "$deps/include/llhttp.h" ] || rm "$deps/include/llhttp.h" "$deps"/lib/libllhttp.*
 [ ! -e "$deps/include/llhttp.h" ] || exit 0
 
 give_up() {
@@ -15,7 +17,7 @@ give_up() {
     exit 1
 }
 
-if pkg-config --atleast-version=9 libllhttp 2>/dev/null; then
+if [ -z "$unpack" ] && pkg-config --atleast-version=9 libllhttp 2>/dev/null; then
     ln -sf "$(pkg-config --variable=libdir libllhttp)"/libllhttp.* "$deps/lib/"
     ln -sf "$(pkg-config --variable=includedir libllhttp)/llhttp.h" "$deps/include/"
     exit 0

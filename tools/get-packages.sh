@@ -1,10 +1,12 @@
 #!/bin/sh
-# Usage: get-packages.sh build|test|python|lint|fuzz|clang|aarch64 DEPS_FOLDER
+# Usage: get-packages.sh build|cuda|test|python|lint|fuzz|clang|aarch64 DEPS_FOLDER
 # Looks for each thing that the group needs. Installs the missing ones with apt, as root or through
 # sudo. Failing that it unpacks libraries into the folder, and says which programs to install.
 set -eu
 group=$1
 deps=$2
+compiler=${CC:-cc}
+compiler=${compiler%% *}
 missing=
 
 need_command() {
@@ -21,8 +23,7 @@ look() {
     missing=
     case $group in
     build)
-        compiler=${CC:-cc}
-        need_command "${compiler%% *}" gcc
+        need_command "$compiler" gcc
         need_command ar binutils
         need_header stdio.h libc6-dev
         need_header uv.h libuv1-dev
@@ -30,10 +31,10 @@ look() {
         need_header pcre2.h libpcre2-dev
         need_header utf8proc.h libutf8proc-dev
         need_header curl/curl.h libcurl4-openssl-dev
-        need_header openssl/evp.h libssl-dev
-        # The hub is reached over HTTPS.
-        [ ! -e /etc/debian_version ] || [ -e /usr/sbin/update-ca-certificates ] ||
-            missing="$missing ca-certificates"
+        need_header openssl/core_names.h libssl-dev
+        ;;
+    cuda)
+        need_command g++ g++
         ;;
     test)
         need_header criterion/criterion.h libcriterion-dev
@@ -77,6 +78,8 @@ give_up() {
 }
 
 install_missing() {
+    # The hub and PyPI are reached over HTTPS.
+    [ -e /usr/sbin/update-ca-certificates ] || missing="$missing ca-certificates"
     echo "Installing$missing"
     set -- "$@" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120
     # One unreachable source fails the update, though the others may hold all that is needed.
@@ -117,6 +120,12 @@ get_missing() {
 mkdir -p "$deps"
 exec 9>"$deps/lock"
 flock 9
+
+# Only the default compiler is ours to install, and a bad one would make every header seem missing.
+if [ "$group" = build ] && { [ "$compiler" != cc ] || command -v cc >/dev/null; }; then
+    # shellcheck disable=SC2086 # CC may hold flags
+    "$(dirname "$0")/check-compiler.sh" ${CC:-cc}
+fi
 
 look
 if [ -n "$missing" ]; then

@@ -5,23 +5,26 @@ set -eu
 build=$1
 prefix=$2
 doc=$prefix/share/doc/stserve
+completions=$prefix/share/bash-completion/completions
+tools=$(dirname "$0")
 umask 022
 
-if ! mkdir -p "$prefix/bin" "$prefix/share/man/man1" "$prefix/lib" "$doc" || [ ! -w "$prefix/bin" ]; then
+if ! mkdir -p "$prefix/bin" "$prefix/share/man/man1" "$prefix/lib" "$completions" 2>/dev/null ||
+    [ ! -w "$prefix/bin" ]; then
     echo "Cannot write to $prefix. Run this as root, or choose another place with PREFIX=." >&2
     exit 1
 fi
 # A running server keeps the files that it has open, so they are replaced and not overwritten.
-rm -rf "$prefix/lib/stserve"
+rm -rf "$prefix/lib/stserve" "$doc"
 for program in stserve stctl; do
-    "$(dirname "$0")/bundle.sh" "$build/$program" "$prefix/lib/stserve/$program"
+    "$tools/bundle.sh" "$build/$program" "$prefix/lib/stserve/$program"
     ln -sf "../lib/stserve/$program" "$prefix/bin/$program"
-    cp "$build/man/$program.1" "$prefix/share/man/man1/"
+    "$tools/man-page.sh" "$build/$program" "packaging/$program.1.end" >"$prefix/share/man/man1/$program.1"
 done
+mkdir -p "$doc/licences"
 cp -R README.md LICENSE docs configs "$doc/"
 
 # The bundled libraries' licences travel with them.
-mkdir -p "$doc/licences"
 for name in libuv1 libuv1t64 libcjson1 libpcre2-8-0 libutf8proc2 libutf8proc3; do
     [ ! -e "/usr/share/doc/$name/copyright" ] || cp "/usr/share/doc/$name/copyright" "$doc/licences/$name"
 done

@@ -3,7 +3,7 @@
 # Unpacks development packages and their libraries into the folder's include/, lib/ and share/,
 # without root. They come from this system's own mirror, from another suite of it if one is named.
 # apt checks the signatures, and the system's apt state is not touched.
-# APT_ARCHITECTURE and CC name another processor's.
+# APT_ARCHITECTURE names another processor's.
 set -eu
 mkdir -p "$1/include" "$1/lib" "$1/share"
 deps=$(cd "$1" && pwd)
@@ -36,6 +36,9 @@ mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)
 [ -n "$mirror" ] || { echo "apt's sources name no mirror of $vendor $own" >&2 && exit 1; }
 keyring=/usr/share/keyrings/$vendor-archive-keyring.gpg
 echo "deb [signed-by=$keyring] $mirror $suite $components" >list
+# Ubuntu's security fixes never reach the suite itself.
+[ $vendor != ubuntu ] || [ "$suite" != "$own" ] ||
+    echo "deb [signed-by=$keyring] $mirror $suite-updates $components" >>list
 architecture=${APT_ARCHITECTURE:-$(dpkg --print-architecture)}
 
 apt_alone() {
@@ -79,15 +82,14 @@ for package in *.deb; do
     dpkg -x "$package" root
 done
 
-triplet=$(${CC:-cc} -print-multiarch)
-for folder in root/usr/include root/usr/include/"$triplet"; do
+for folder in root/usr/include root/usr/include/*-linux-gnu*; do
     [ ! -d "$folder" ] || cp -R "$folder/." "$deps/include/"
 done
 [ ! -d root/usr/share/python-wheels ] || cp root/usr/share/python-wheels/* "$deps/share/"
 for file in root/usr/share/doc/lib*/copyright; do
     [ ! -e "$file" ] || cp "$file" "$deps/share/$(basename "${file%/*}").copyright"
 done
-for file in root/usr/lib/"$triplet"/lib* root/lib/"$triplet"/lib*; do
+for file in root/usr/lib/*-linux-gnu*/lib* root/lib/*-linux-gnu*/lib*; do
     name=${file##*/}
     case $name in
     libllhttp.a) cp "$file" "$deps/lib/" ;;
