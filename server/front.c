@@ -53,7 +53,7 @@ struct front_state {
     st_error step_error;
     bool tokenizer_loaded;
 
-    uv_timer_t drain_timer;
+    uv_timer_t metrics_timer, drain_timer;
     uint64_t drain_deadline_ms;
     atomic_bool stopped;
     int exit_status;
@@ -68,6 +68,7 @@ static void stop(front_state *front) {
     st_http_server_close(front->http);
     if (front->api.supervisor)
         st_supervisor_stop(front->api.supervisor);
+    uv_close((uv_handle_t *)&front->metrics_timer, NULL);
     uv_close((uv_handle_t *)&front->drain_timer, NULL);
 }
 
@@ -196,6 +197,7 @@ static void start_workers(front_state *front) {
     front->api.supervisor =
         st_supervisor_create(&front->loop, config, &front->served,
                              (st_supervisor_watcher){on_workers_started, on_workers_failed, front});
+    st_metrics_watch(front->api.metrics, front->api.supervisor);
     st_supervisor_start(front->api.supervisor);
 }
 
@@ -237,6 +239,10 @@ static void limit_connections(st_http_limits *limits, const st_config *config) {
                limits->connections);
 }
 
+static void on_metrics_tick(uv_timer_t *timer) {
+    st_metrics_tick(timer->data);
+}
+
 static void begin(front_state *front) {
     static const int SIGNALS[] = {SIGTERM, SIGINT};
     const st_config *config = front->config;
@@ -256,8 +262,12 @@ static void begin(front_state *front) {
     front->api = (st_api){.loop = &front->loop,
                           .config = config,
                           .served = &front->served,
+                          .metrics = st_metrics_create(config),
                           .pool = {.loop = &front->loop},
                           .started_s = st_clock_epoch_s()};
+    uv_timer_init(&front->loop, &front->metrics_timer);
+    front->metrics_timer.data = front->api.metrics;
+    uv_timer_start(&front->metrics_timer, on_metrics_tick, ST_METRICS_TICK_MS, ST_METRICS_TICK_MS);
     front->http = st_http_server_create(&front->loop, limits, st_api_handler(&front->api));
     front->port = config->listen.port;
     st_error error;
@@ -284,6 +294,7 @@ static void release(front_state *front) {
     uv_loop_close(&front->loop);
     if (front->api.supervisor)
         st_supervisor_free(front->api.supervisor);
+    st_metrics_free(front->api.metrics);
     if (front->served.tokenizer)
         st_tokenizer_free(front->served.tokenizer);
     st_served_chat_free(&front->served.chat);

@@ -36,6 +36,20 @@ static void ready(st_api *api, st_http_exchange *exchange) {
         st_http_reply_failure(exchange, &failure);
 }
 
+static void metrics(st_api *api, st_http_exchange *exchange) {
+    st_buf out = {0};
+    st_metrics_write_prometheus(api->metrics, is_ready(api, &(st_failure){0}), &out);
+    st_http_reply(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", st_buf_str(&out));
+    st_buf_free(&out);
+}
+
+static void live(st_api *api, st_http_exchange *exchange) {
+    st_buf out = {0};
+    st_metrics_write_live(api->metrics, &out);
+    st_http_reply(exchange, 200, "application/json", st_buf_str(&out));
+    st_buf_free(&out);
+}
+
 ST_EMBED(OPENAPI_JSON, "server/api/openapi.json");
 
 static void describe(st_api *api, st_http_exchange *exchange) {
@@ -81,8 +95,10 @@ static const api_route ROUTES[] = {
     {"POST", "/detokenize", ST_ACCESS_API, detokenize},
     {"GET", "/health", ST_ACCESS_OPEN, health},
     {"GET", "/ready", ST_ACCESS_OPEN, ready},
+    {"GET", "/metrics", ST_ACCESS_OPEN, metrics},
     {"GET", "/openapi.json", ST_ACCESS_API, describe},
     {"GET", "/admin/status", ST_ACCESS_API, st_api_status},
+    {"GET", "/admin/live", ST_ACCESS_API, live},
     {"GET", "/admin/requests", ST_ACCESS_API, st_api_requests},
     {"POST", "/admin/requests/{id}/cancel", ST_ACCESS_ADMIN, st_api_cancel},
     {"POST", "/admin/workers/{id}/resume", ST_ACCESS_ADMIN, st_api_resume},
@@ -168,6 +184,14 @@ static void answer(void *context, st_http_exchange *exchange) {
         refuse_route(exchange);
 }
 
+static void count_reply(void *context, const st_http_exchange *exchange, int status) {
+    enum { CLIENT_LEFT = 499 }; /* as nginx has it */
+    const st_api *api = context;
+    const api_route *route = st_http_method(exchange) ? find_route(exchange, &(st_str){0}) : NULL;
+    st_metrics_note_reply(api->metrics, route ? route->path : "other",
+                          status ? status : CLIENT_LEFT);
+}
+
 st_http_handler st_api_handler(st_api *api) {
-    return (st_http_handler){screen, answer, api, NULL};
+    return (st_http_handler){screen, answer, api, count_reply};
 }

@@ -3,6 +3,7 @@
 
 #include "server/api/door.h"
 #include "server/api/pool.h"
+#include "server/metrics/metrics.h"
 #include "server/supervisor.h"
 
 typedef enum { ST_API_STARTING, ST_API_SERVING, ST_API_DRAINING } st_api_phase;
@@ -13,6 +14,7 @@ typedef struct {
     const st_served_model *served;
     st_door *door;
     st_supervisor *supervisor; /* NULL until the model is on disk */
+    st_metrics *metrics;
     st_api_phase phase;
     st_pool pool;
     double started_s; /* epoch */

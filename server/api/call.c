@@ -36,6 +36,9 @@ struct api_call {
 };
 
 static void end_call(api_call *call) {
+    if (!call->dialect->answer)
+        st_metrics_note_request(call->api->metrics, call->request,
+                                call->failure.code ? &call->failure : NULL);
     st_dispatcher_cancel(st_supervisor_dispatcher(call->api->supervisor), call->request);
     if (call->dialect->release)
         call->dialect->release(call->state);
@@ -162,6 +165,7 @@ static void on_writable(void *context) {
 
 static void on_progressed(void *context, const st_choice *choice) {
     api_call *call = context;
+    st_metrics_note_token(call->api->metrics, choice);
     if (call->form != ST_REPLY_WHOLE) {
         stream_choice(call, choice);
         end_stream_if_whole(call);
@@ -172,6 +176,8 @@ static void on_progressed(void *context, const st_choice *choice) {
 
 static void on_failed(void *context, const st_failure *failure) {
     api_call *call = context;
+    if (failure != &call->failure)
+        call->failure = *failure;
     if (call->streamed) {
         st_failure_write(failure, begin_object(call));
         send_object(call);

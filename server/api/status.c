@@ -48,11 +48,13 @@ void st_api_status(st_api *api, st_http_exchange *exchange) {
     st_buf_puts(&out, "{\"model\":");
     st_json_write_string(&out, st_str_from(api->config->served_name));
     st_buf_puts(&out, ",\"version\":\"" ST_VERSION "\",\"workers\":[");
-    uint64_t sequences = 0, blocks = 0, bytes = 0, fetched = 0;
+    uint64_t sequences = 0, blocks = 0, bytes = 0, fetched = 0, listed = 0;
     for (uint32_t i = 0; api->supervisor && i < st_supervisor_worker_count(api->supervisor); i++) {
         st_worker_status status = st_supervisor_worker(api->supervisor, i);
-        st_buf_puts(&out, i ? "," : "");
-        st_api_write_worker(&out, i, &status);
+        if (!status.left) {
+            st_buf_puts(&out, listed++ ? "," : "");
+            st_api_write_worker(&out, i, &status);
+        }
         sequences += status.stats.migrated_sequences;
         blocks += status.stats.migrated_blocks;
         bytes += status.stats.migrated_bytes;

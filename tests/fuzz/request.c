@@ -170,6 +170,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) { /* NOLINT(readability-non-co
     load_model((*argv)[0]);
     uv_loop_init(&loop);
     api = (st_api){.loop = &loop, .config = &config, .served = &served};
+    api.metrics = st_metrics_create(&config);
     api.door = st_door_create(&config, &error);
     st_http_handler handler = st_api_handler(&api);
     handler.answer = answer;
