@@ -234,23 +234,30 @@ INLINE void multiply_panel(st_dtype dtype, const st_cpu_product *product, size_t
         multiply_tile(dtype, 1, 1, product, at);
 }
 
-INLINE void multiply_strips(st_dtype dtype, const st_cpu_product *product) {
-    size_t panel = 0, end = product->strips * (ST_CPU_STRIP / PANEL);
-    if (product->rows == 1) {
-        panel = multiply_streams(dtype, 1, STREAMS, product, panel, end);
-        panel = multiply_streams(dtype, 1, STREAMS / 2, product, panel, end);
-    } else if (product->rows == 2) {
-        panel = multiply_streams(dtype, 2, STREAMS / 2, product, panel, end);
-    }
-    for (; panel < end; panel++)
-        multiply_panel(dtype, product, panel);
+/* For one row or two. Returns the first panel that is left. */
+INLINE size_t stream_panels(st_dtype dtype, const st_cpu_product *product, size_t end) {
+    if (product->rows == 2)
+        return multiply_streams(dtype, 2, STREAMS / 2, product, 0, end);
+    size_t panel = multiply_streams(dtype, 1, STREAMS, product, 0, end);
+    return multiply_streams(dtype, 1, STREAMS / 2, product, panel, end);
+}
+
+/* Inlined beside the tall tiles, this has gcc keep one of its sums in memory. */
+TARGET __attribute__((noinline)) size_t multiply_few(st_dtype dtype, const st_cpu_product *product,
+                                                     size_t end) {
+    return dtype == ST_DTYPE_BF16 ? stream_panels(ST_DTYPE_BF16, product, end)
+                                  : stream_panels(ST_DTYPE_FP16, product, end);
 }
 
 TARGET void multiply(st_dtype dtype, const st_cpu_product *product) {
-    if (dtype == ST_DTYPE_BF16)
-        multiply_strips(ST_DTYPE_BF16, product);
-    else
-        multiply_strips(ST_DTYPE_FP16, product);
+    size_t end = product->strips * (ST_CPU_STRIP / PANEL);
+    size_t first = product->rows <= 2 ? multiply_few(dtype, product, end) : 0;
+    for (size_t panel = first; panel < end; panel++) {
+        if (dtype == ST_DTYPE_BF16)
+            multiply_panel(ST_DTYPE_BF16, product, panel);
+        else
+            multiply_panel(ST_DTYPE_FP16, product, panel);
+    }
 }
 
 /* Attention. */
