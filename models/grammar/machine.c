@@ -14,7 +14,7 @@ enum { START, OPENED, AFTER_COMMA, IN_KEY, AFTER_KEY, AFTER_COLON, AFTER_VALUE, 
 enum { INDENT = 4, NO_MORE_SPACE = UINT8_MAX, MAX_LOOSE_SPACE = 4 };
 
 void st_machine_start(st_machine *machine, const st_grammar *grammar) {
-    *machine = (st_machine){.grammar = grammar};
+    *machine = (st_machine){.grammar = grammar, .ways = ST_GRAMMAR_MAX_WAYS};
     ST_PUSH(&machine->stacks, (st_stacked_frame){0});
     ST_PUSH(&machine->readings, (st_frame){.node = (uint16_t)grammar->root});
 }
@@ -151,14 +151,15 @@ static uint32_t item_node(const st_machine *machine, const st_frame *frame) {
     return child_of(machine, node, node->kind == ST_NODE_ARRAY ? ST_MIN(frame->count, last) : last);
 }
 
-static bool may_name(const st_machine *machine, const st_frame *frame, uint32_t property) {
+static bool may_name(st_machine *machine, const st_frame *frame, uint32_t property) {
     const st_node *node = node_of(machine, frame);
+    machine->work++;
     return property >= frame->count && property < node->children.count &&
            property <= st_node_next_required(machine->grammar, node, frame->count) &&
            fits(machine, child_of(machine, node, property), frame->depth + 1U);
 }
 
-static bool may_add_item(const st_machine *machine, const st_frame *frame) {
+static bool may_add_item(st_machine *machine, const st_frame *frame) {
     const st_node *node = node_of(machine, frame);
     if (node->kind != ST_NODE_OBJECT)
         return frame->count < node->items.most &&
@@ -323,6 +324,7 @@ static void take_in_choice(st_machine *machine, const st_frame *frame, uint32_t 
 /* Keeps each reading in which the frame's own node takes the symbol. */
 static void take(st_machine *machine, const st_frame *frame, uint32_t symbol) {
     const st_node *node = node_of(machine, frame);
+    machine->work++;
     if (node->kind >= ST_NODE_ARRAY) {
         take_in_container(machine, frame, symbol);
     } else if (node->kind == ST_NODE_CHOICE) {
@@ -354,7 +356,7 @@ static void step_reading(st_machine *machine, st_frame frame, uint32_t symbol) {
 st_node_range st_machine_step(st_machine *machine, st_node_range readings, uint32_t symbol) {
     size_t first = machine->readings.count;
     machine->steps++;
-    machine->limit = first + ST_GRAMMAR_MAX_WAYS;
+    machine->limit = first + machine->ways;
     if (machine->limit > machine->readings.capacity)
         machine->readings.items = st_grow(machine->readings.items, &machine->readings.capacity,
                                           machine->limit, sizeof(st_frame));

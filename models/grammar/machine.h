@@ -36,14 +36,16 @@ typedef struct {
     ST_VECTOR(st_frame) readings;
     ST_VECTOR(st_stacked_frame) stacks;
     uint64_t steps;
-    size_t limit; /* on `readings`, during a step */
+    uint64_t work; /* nodes and properties tried, ever */
+    uint32_t ways; /* the most readings that a step keeps: at first ST_GRAMMAR_MAX_WAYS */
+    size_t limit;  /* on `readings`, during a step */
 } st_machine;
 
 /* It starts with the one reading of the empty text. */
 void st_machine_start(st_machine *machine, const st_grammar *grammar);
 void st_machine_free(st_machine *machine);
 
-/* Appends what these readings become after a symbol. Past ST_GRAMMAR_MAX_WAYS the rest are dropped,
+/* Appends what these readings become after a symbol. Past `ways` the rest are dropped,
  * which narrows what may follow and lets in nothing wrong. */
 st_node_range st_machine_step(st_machine *machine, st_node_range readings, uint32_t symbol);
 

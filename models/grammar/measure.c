@@ -4,11 +4,12 @@
 
 #include "models/grammar/compiler.h"
 
-enum { MAX_CHAIN = 64 }; /* nodes entered for one byte */
+/* Nodes entered for one byte: inside each other, and in all. */
+enum { MAX_CHAIN = 64, MAX_ENTERED = 4 * ST_GRAMMAR_MAX_WAYS };
 
 typedef struct {
     uint32_t ways; /* in which its first byte can be read; 0 until known */
-    uint32_t chain;
+    uint32_t chain, entered;
 } opening;
 
 typedef struct {
@@ -39,14 +40,16 @@ static bool survey_node(survey *s, uint32_t index, uint32_t depth) {
             return false;
         bool nullable = st_compiler_node(s->compiler, child)->nullable;
         ways += open ? s->openings[child].ways : 0;
+        own->entered += open ? s->openings[child].entered + 1 : 0;
         own->chain = ST_MAX(own->chain, s->openings[child].chain + 1);
         node->nullable = in_order ? node->nullable && nullable : node->nullable || nullable;
         open = !in_order || node->nullable;
     }
     own->ways = ST_MAX(ways, 1);
-    return ways <= ST_GRAMMAR_MAX_WAYS ||
+    return (ways <= ST_GRAMMAR_MAX_WAYS && own->entered <= MAX_ENTERED) ||
            st_compiler_refuse(s->compiler, NULL,
-                              "has more than %d alternatives in one place; use fewer, or an enum",
+                              "has more than %d alternatives in one place, or nests them too "
+                              "deeply; use fewer, or an enum",
                               ST_GRAMMAR_MAX_WAYS);
 }
 

@@ -6,6 +6,7 @@
 #include "base/utf8.h"
 
 enum { MAX_PLAIN_LENGTH = 128, MAX_STATES = 1024, MAX_KEPT_FRAMES = 4096 };
+enum { EXACT_WORK = 1 << 18 }; /* some milliseconds */
 enum { UNNUMBERED, DEAD, FIRST_STATE };
 
 /* Nodes lie in the order of a walk, each before its children. Two tokens with the same bytes end in
@@ -135,6 +136,7 @@ typedef struct {
 
 typedef struct {
     st_machine *machine;
+    uint64_t most_work; /* the machine's, at which the walk gives up */
     level *levels;
     st_interner states; /* their readings, from FIRST_STATE on */
     ST_VECTOR(moves) moves;
@@ -191,13 +193,14 @@ static void walk(walker *w, const trie *nodes, st_node_range readings, uint32_t 
     for (size_t at = 0; at < nodes->count;) {
         trie_node node = nodes->items[at];
         level here = levels[node.depth];
-        uint32_t known = here.state == UNNUMBERED
-                             ? UNNUMBERED
-                             : w->moves.items[here.state - FIRST_STATE].next[node.byte];
-        if (known == UNNUMBERED)
+        size_t row = (size_t)here.state - FIRST_STATE; /* past the last, if it is unnumbered */
+        uint32_t known = row < w->moves.count ? w->moves.items[row].next[node.byte] : UNNUMBERED;
+        if (known != UNNUMBERED)
+            here.state = known;
+        else if (machine->work < w->most_work)
             here = step_from(w, here, node.byte);
         else
-            here.state = known;
+            break;
         if (here.state == DEAD) {
             at = node.past;
             continue;
@@ -210,17 +213,28 @@ static void walk(walker *w, const trie *nodes, st_node_range readings, uint32_t 
 }
 
 static void add_allowed(const st_token_index *index, const trie *nodes, st_machine *machine,
-                        st_node_range readings, uint32_t *mask) {
+                        st_node_range readings, uint64_t most_work, uint32_t *mask) {
     if (readings.count == 0)
         return;
-    walker w = {.machine = machine, .levels = st_alloc(index->longest + 1, sizeof(level))};
+    readings.count = ST_MIN(readings.count, machine->ways);
+    walker w = {.machine = machine,
+                .most_work = most_work,
+                .levels = st_alloc(index->longest + 1, sizeof(level))};
     walk(&w, nodes, readings, mask);
     st_interner_free(&w.states);
     free(w.moves.items);
     free(w.levels);
 }
 
-void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint32_t *mask) {
+static void add_texts(const st_token_index *index, st_matcher *matcher, uint64_t most_work,
+                      uint32_t *mask) {
+    st_machine *machine = &matcher->machine;
+    add_allowed(index, &index->others, machine, matcher->in_strings, most_work, mask);
+    add_allowed(index, &index->others, machine, matcher->others, most_work, mask);
+    add_allowed(index, &index->plain, machine, matcher->others, most_work, mask);
+}
+
+bool st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint32_t *mask) {
     st_machine *machine = &matcher->machine;
     size_t words = st_mask_words(index->vocabulary);
     uint32_t room = 0;
@@ -228,9 +242,14 @@ void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint3
         room = ST_MAX(room, st_machine_free_room(machine, &machine->readings.items[i]));
     memcpy(mask, index->plain_masks + ST_MIN(room, MAX_PLAIN_LENGTH) * words, words * sizeof *mask);
 
-    add_allowed(index, &index->others, machine, matcher->in_strings, mask);
-    add_allowed(index, &index->others, machine, matcher->others, mask);
-    add_allowed(index, &index->plain, machine, matcher->others, mask);
+    uint64_t most_work = machine->work + EXACT_WORK;
+    add_texts(index, matcher, most_work, mask);
+    bool exact = machine->work < most_work;
+    if (!exact) {
+        machine->ways = 1;
+        add_texts(index, matcher, UINT64_MAX, mask);
+        machine->ways = ST_GRAMMAR_MAX_WAYS;
+    }
 
     for (size_t i = 0; i < machine->grammar->tokens.count; i++) {
         uint32_t token = (uint32_t)machine->grammar->tokens.items[i];
@@ -238,4 +257,5 @@ void st_token_index_mask(const st_token_index *index, st_matcher *matcher, uint3
             st_matcher_allows(matcher, (st_str){0}, (int32_t)token))
             set_bit(mask, token);
     }
+    return exact;
 }

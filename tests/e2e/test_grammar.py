@@ -299,6 +299,14 @@ REFUSALS = [
     ({"required": "a"}, "schema.required must be an array of strings"),
     (record(a=5), "schema.properties.a must be a schema"),
     ({"anyOf": [{"const": i} for i in range(257)]}, "more than 256 alternatives"),
+    (
+        {
+            "anyOf": [
+                {"anyOf": [{"anyOf": [{"anyOf": [{"anyOf": [{"const": i}]}]}]}]} for i in range(256)
+            ]
+        },
+        "nests them too deeply",
+    ),
     (multiplying(12), "too complex"),
     (
         {
@@ -340,7 +348,8 @@ def check_masks(folder, constraints, walks, tokens):
     with Probe(folder) as probe:
         for parts in constraints:
             probe.use_parts(parts)
-            assert all(probe.ask(f"masks {seed} {tokens}") for seed in range(walks))
+            for seed in range(walks):
+                assert {exact for exact, _ in probe.ask(f"masks {seed} {tokens}")} == {True}
 
 
 def test_masks_allow_what_trying_each_token_does(tiny_model):
@@ -351,3 +360,14 @@ def test_masks_allow_what_trying_each_token_does(tiny_model):
 def test_masks_of_real_vocabularies(test_data, folder):
     special = ["sequence", ["token", 1 if "llama-2" in folder else 128010], MASKED[0]]
     check_masks(test_data / folder, [special, *MASKED[-2:]], walks=1, tokens=4)
+
+
+def test_a_mask_with_too_many_readings_is_cut_short_and_allows_nothing_wrong(tiny_model):
+    """Every byte is tried on 256 alternatives for an item, in each of 64 arrays."""
+    items = {"anyOf": [{"const": i} for i in range(256)]}
+    arrays = [array(ref("item"), minItems=2, maxItems=9 + i) for i in range(64)]
+    with Probe(tiny_model) as probe:
+        probe.use({"anyOf": arrays, "$defs": {"item": items}})
+        exact, work = zip(*probe.ask("masks 1 6"), strict=True)
+    assert len(work) == 6 and not all(exact)
+    assert max(work) < 1_000_000  # of over 4,000,000 for an exact mask

@@ -36,11 +36,11 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 /* -1 if none is allowed. A quote is favoured, so that strings end. */
 static int32_t choose_token(st_matcher *matcher, uint64_t random) {
     uint32_t mask[ST_CEIL_DIV(VOCABULARY, 32)], weights = 0;
-    st_token_index_mask(token_index, matcher, mask);
+    bool exact = st_token_index_mask(token_index, matcher, mask);
     int32_t chosen = -1;
     for (int32_t token = 0; token < VOCABULARY; token++) {
         bool allowed = mask[token / 32] >> token % 32 & 1;
-        if (token >= BYTES || token % 8 == (int32_t)(random % 8))
+        if ((exact || allowed) && (token >= BYTES || token % 8 == (int32_t)(random % 8)))
             ST_ASSERT(allowed == st_matcher_allows(matcher, tokens[token], token));
         uint32_t weight = token == '"' ? 60 : 1;
         if (allowed && st_random_bits(random, (uint64_t)token) % (weights += weight) < weight)

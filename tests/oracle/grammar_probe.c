@@ -5,12 +5,11 @@
  *   match "TEXT"         whether the text satisfies it
  *   walk SEED            a text that satisfies it, made of random bytes; null if it grows too long
  *   masks SEED COUNT     takes up to COUNT random tokens from masks, each checked against trying
- *                        every token's bytes; gives each mask's CPU seconds
+ *                        every token's bytes; gives whether each was exact, and its work
  *
  * `masks` needs a model's folder as the program's argument. */
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/random.h"
 #include "models/grammar/token_index.h"
@@ -88,15 +87,16 @@ static void check_masks(probe *p, st_matcher *matcher, long count) {
     uint32_t *mask = st_alloc(st_mask_words(p->vocabulary), sizeof *mask);
     st_buf_puts(&p->answer, "[");
     for (long i = 0; i < count && !st_matcher_is_complete(matcher); i++) {
-        clock_t start = clock();
-        st_token_index_mask(p->index, matcher, mask);
-        st_buf_printf(&p->answer, "%s%g", i > 0 ? "," : "",
-                      (double)(clock() - start) / CLOCKS_PER_SEC);
+        uint64_t before = matcher->machine.work;
+        bool exact = st_token_index_mask(p->index, matcher, mask);
+        st_buf_printf(&p->answer, "%s[%s,%zu]", i > 0 ? "," : "", exact ? "true" : "false",
+                      (size_t)(matcher->machine.work - before));
         uint32_t chosen = 0, weights = 0;
         for (uint32_t token = 0; token < p->vocabulary; token++) {
             st_str bytes = p->tokens[token];
-            bool allowed = st_matcher_allows(matcher, bytes, (int32_t)token);
-            ST_ASSERT(allowed == (mask[token / 32] >> token % 32 & 1));
+            bool allowed = mask[token / 32] >> token % 32 & 1;
+            if (exact || allowed)
+                ST_ASSERT(allowed == st_matcher_allows(matcher, bytes, (int32_t)token));
             uint32_t weight = bytes.length > 0 && memchr(bytes.data, '"', bytes.length) ? 200 : 1;
             if (allowed && draw(p, weights += weight) < weight)
                 chosen = token;
