@@ -70,12 +70,3 @@ void st_constraint_schema(st_buf *out, const st_json *schema, const char *name) 
 void st_constraint_object(st_buf *out, const st_json *schema, const char *name) {
     write_schema(out, "object", schema, name);
 }
-
-void st_constraint_thinking(st_buf *out, bool opened) {
-    st_constraint_begin(out, opened ? ST_CONSTRAINT_SEQUENCE : ST_CONSTRAINT_OPTIONAL);
-    if (!opened)
-        st_constraint_text(out, ST_STR("<think>"));
-    st_constraint_until(out, ST_STR("</think>"));
-    st_constraint_space(out);
-    st_constraint_end(out);
-}

@@ -39,10 +39,6 @@ void st_constraint_schema(st_buf *out, const st_json *schema, const char *name);
 /* The same, for a value that must also be an object. With no schema, any object. */
 void st_constraint_object(st_buf *out, const st_json *schema, const char *name);
 
-/* Lets the model think first, up to "</think>". Unless the prompt has `opened` the thought, the
- * model may start with "<think>" or skip it. Put it first in a sequence. */
-void st_constraint_thinking(st_buf *out, bool opened);
-
 /* Compiles it, to refuse by name whatever would not be enforced. It takes bounded time, but too
  * long for an event loop. Safe on any thread. */
 bool st_constraint_check(st_str constraint, st_error *error);

@@ -18,7 +18,8 @@ static bool decode_token(const st_call_reader *reader, st_buf *out) {
 
 static bool end_key(st_call_reader *reader) {
     st_str key = st_buf_str(&reader->token);
-    bool arguments = st_str_is(key, "\"arguments\"") || st_str_is(key, "\"parameters\"");
+    bool arguments =
+        st_str_is(key, ST_LLAMA_ARGUMENTS) || (!reader->exact && st_str_is(key, "\"arguments\""));
     if (st_str_is(key, "\"name\"") && reader->name.length == 0)
         reader->member = ST_MEMBER_NAME;
     else
@@ -66,7 +67,7 @@ static void take_nested(st_call_reader *reader, char c) {
 }
 
 static st_call_progress end_object(st_call_reader *reader) {
-    if (reader->marked && !reader->has_arguments) {
+    if (reader->marked && !reader->exact && !reader->has_arguments) {
         st_buf_puts(&reader->arguments, "{}");
         reader->has_arguments = true;
     }
@@ -99,8 +100,9 @@ static st_call_progress take(st_call_reader *reader, char c) {
         take_nested(reader, c);
         return ST_CALL_GOES_ON;
     }
+    bool after_key = reader->member == ST_MEMBER_KEY && reader->token.length > 0;
     if (st_is_json_space(c))
-        return ST_CALL_GOES_ON;
+        return reader->exact && after_key ? ST_CALL_BROKEN : ST_CALL_GOES_ON;
     if (reader->depth == 1)
         return take_outermost(reader, c);
     reader->depth = c == '{';

@@ -3,9 +3,10 @@
 
 #include "base/text.h"
 
-/* Zero-initialise it, and set `marked`. */
+/* Zero-initialise it, and set the first two. */
 typedef struct {
     bool marked; /* a marker came first, so this is a call even without arguments */
+    bool exact;  /* it is a call only if it has `"parameters":`, spelled just so */
     bool sure;   /* it is a call: `name` is whole, and `arguments` have begun */
     st_buf name;
     st_buf arguments; /* their JSON text so far, which the caller may clear as it uses it */

@@ -6,16 +6,40 @@
 #include "models/tools/markers.h"
 
 /* What tells a call from other text in Llama 3's replies, which need have no marker. */
-#define LLAMA_ARGUMENTS_KEY "\"parameters\":"
+#define LLAMA_ARGUMENTS_KEY ST_LLAMA_ARGUMENTS ":"
+
+/* The marker's special token, or -1. */
+static int32_t token_of(const st_reply_format *format, st_str marker) {
+    for (uint32_t i = 0; i < format->marker_count; i++)
+        if (st_str_equal(format->markers[i].text, marker))
+            return format->markers[i].token;
+    return -1;
+}
 
 static void write_marker(st_buf *out, const st_reply_format *format, st_str marker) {
-    for (uint32_t i = 0; i < format->marker_count; i++) {
-        if (st_str_equal(format->markers[i].text, marker)) {
-            st_constraint_token(out, format->markers[i].token);
-            return;
-        }
+    int32_t token = token_of(format, marker);
+    if (token >= 0)
+        st_constraint_token(out, token);
+    else
+        st_constraint_text(out, marker);
+}
+
+void st_thought_constraint(st_buf *out, const st_reply_format *format, st_thinking thinking) {
+    if (thinking == ST_THINKING_NONE)
+        return;
+    bool opened = thinking == ST_THINKING_OPEN;
+    int32_t closing = token_of(format, ST_STR(ST_THINK_CLOSE));
+    st_constraint_begin(out, opened ? ST_CONSTRAINT_SEQUENCE : ST_CONSTRAINT_OPTIONAL);
+    if (!opened)
+        write_marker(out, format, ST_STR(ST_THINK_OPEN));
+    if (closing >= 0) {
+        st_constraint_without(out, ST_STR(ST_THINK_CLOSE));
+        st_constraint_token(out, closing);
+    } else {
+        st_constraint_until(out, ST_STR(ST_THINK_CLOSE));
     }
-    st_constraint_text(out, marker);
+    st_constraint_space(out);
+    st_constraint_end(out);
 }
 
 /* From a call's name to the end of its arguments. */
@@ -40,7 +64,14 @@ static void write_function(st_buf *out, st_tool_format format, const st_json *fu
 
 static void write_object(st_buf *out, st_tool_format format, const st_call_rules *rules) {
     size_t index = 0;
-    st_constraint_text(out, ST_STR("{\"name\": "));
+    st_constraint_text(out, ST_STR("{"));
+    if (format == ST_TOOLS_LLAMA3 && rules->need == ST_CALL_OR_TEXT) {
+        /* Later Llamas often begin so, and would otherwise be too far into text to call. */
+        st_constraint_begin(out, ST_CONSTRAINT_OPTIONAL);
+        st_constraint_text(out, ST_STR("\"type\": \"function\", "));
+        st_constraint_end(out);
+    }
+    st_constraint_text(out, ST_STR("\"name\": "));
     st_constraint_begin(out, ST_CONSTRAINT_CHOICE);
     ST_JSON_FOREACH (tool, rules->tools) {
         const st_json *function = st_json_get(tool, "function");
@@ -49,7 +80,7 @@ static void write_object(st_buf *out, st_tool_format format, const st_call_rules
         st_json_string(st_json_get(function, "name"), &name);
         st_json_bool(st_json_get(function, "strict"), &strict);
         if (rules->name.length == 0 || st_str_equal(name, rules->name))
-            write_function(out, format, function, index, strict || !rules->optional);
+            write_function(out, format, function, index, strict || rules->need == ST_CALL_REQUIRED);
         index++;
     }
     st_constraint_end(out);
@@ -94,13 +125,12 @@ static void write_calls(st_buf *out, const st_reply_format *format, const st_cal
 void st_tool_constraint(st_buf *out, const st_reply_format *format, const st_call_rules *rules) {
     ST_ASSERT(format->tools != ST_TOOLS_NONE);
     /* Llama 3 writes either text or a call; the others may write text and then calls. */
-    bool llama = format->tools == ST_TOOLS_LLAMA3;
+    bool llama = format->tools == ST_TOOLS_LLAMA3, text = rules->need == ST_CALL_OR_TEXT;
     st_constraint_begin(out, llama ? ST_CONSTRAINT_CHOICE : ST_CONSTRAINT_SEQUENCE);
-    if (rules->optional)
+    if (text)
         st_constraint_without(out,
                               llama ? ST_STR(LLAMA_ARGUMENTS_KEY) : st_call_opening(format->tools));
-    st_constraint_begin(out, rules->optional && !llama ? ST_CONSTRAINT_OPTIONAL
-                                                       : ST_CONSTRAINT_SEQUENCE);
+    st_constraint_begin(out, text && !llama ? ST_CONSTRAINT_OPTIONAL : ST_CONSTRAINT_SEQUENCE);
     write_calls(out, format, rules);
     st_constraint_end(out);
     st_constraint_end(out);

@@ -7,6 +7,7 @@
 #define ST_THINK_CLOSE "</think>"
 #define ST_HERMES_OPEN "<tool_call>"
 #define ST_MISTRAL_OPEN "[TOOL_CALLS]"
+#define ST_LLAMA_ARGUMENTS "\"parameters\""
 
 /* Each is empty for a format that has none. */
 static inline st_str st_call_opening(st_tool_format format) {

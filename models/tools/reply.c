@@ -20,7 +20,8 @@ struct st_reply_parser {
     st_reply_options options;
     place place;
     bool thought_begun;
-    st_buf marker; /* the beginning of one, perhaps */
+    bool calls_closed; /* the marker or the list around the last call has ended */
+    st_buf marker;     /* the beginning of one, perhaps */
     /* What becomes content or reasoning unless a marker or a call claims it: white space, and all
      * of a call until that is sure. */
     st_buf held;
@@ -75,6 +76,8 @@ static void take_byte(st_reply_parser *parser, char c);
 static void begin_call(st_reply_parser *parser, bool marked) {
     st_call_reader_reset(&parser->call);
     parser->call.marked = marked;
+    parser->call.exact = parser->options.constrained && parser->options.tools == ST_TOOLS_LLAMA3;
+    parser->calls_closed = false;
     parser->place = IN_CALL;
 }
 
@@ -115,9 +118,11 @@ static void take_in_answer(st_reply_parser *parser, char c) {
     st_tool_format tools = parser->options.tools;
     place at = parser->place;
     bool space = st_is_json_space(c);
-    if ((at == AFTER_THOUGHT && space) || (at == AFTER_CALL && c && strchr(",;]}", c)))
+    bool between_calls = at == AFTER_CALL && !parser->calls_closed;
+    parser->calls_closed |= between_calls && c == ']' && tools == ST_TOOLS_MISTRAL;
+    if ((at == AFTER_THOUGHT && space) || (between_calls && c && strchr(",;]}", c)))
         return;
-    if (c == '{' && (at == AFTER_CALL || (at != IN_CONTENT && tools == ST_TOOLS_LLAMA3))) {
+    if (c == '{' && (between_calls || (at != IN_CONTENT && tools == ST_TOOLS_LLAMA3))) {
         begin_call(parser, tools != ST_TOOLS_LLAMA3);
         take_in_call(parser, c);
         return;
@@ -158,6 +163,7 @@ static void pass_marker(st_reply_parser *parser, place next) {
     } else {
         st_buf_clear(&parser->held);
         parser->place = next;
+        parser->calls_closed = next == AFTER_CALL;
     }
     st_buf_clear(&parser->marker);
 }

@@ -22,6 +22,9 @@ typedef struct {
     st_tool_format tools; /* ST_TOOLS_NONE when the request offers none, or forbids their use */
     st_thinking thinking;
     bool single_call; /* calls after the first are dropped */
+    /* st_tool_constraint shaped the reply, so what that took for text must not be read as a call.
+     */
+    bool constrained;
     void (*on_delta)(void *context, const st_reply_delta *delta);
     void *context;
 } st_reply_options;

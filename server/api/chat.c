@@ -49,6 +49,7 @@ static bool read_prompt(chat_state *state, const st_body *body, st_request *requ
               st_request_add_text(request, body, "messages", st_buf_str(&text), add_special_tokens);
     if (ok && add_special_tokens)
         st_conversation_keep_one_bos(body->served->tokenizer, &request->prompts.items[0].tokens);
+    state->style.tokenizer = body->served->tokenizer;
     state->style.format = has_tools ? &chat->with_tools : &chat->plain;
     state->style.thinking = st_thinking_after(state->style.format, st_buf_str(&text));
     st_buf_free(&text);
@@ -63,19 +64,20 @@ static void constrain(const st_message_style *style, const st_tool_choice *tools
     bool has_format = format->field && !tools->required;
     if (!has_format && !tools->required && !tools->strict)
         return;
+    st_call_need otherwise = has_format ? ST_CALL_OR_FORMAT : ST_CALL_OR_TEXT;
     request->constraint_field = has_format ? format->field : "tools";
     st_constraint_begin(out, ST_CONSTRAINT_SEQUENCE);
-    if (style->thinking != ST_THINKING_NONE)
-        st_constraint_thinking(out, style->thinking == ST_THINKING_OPEN);
+    st_thought_constraint(out, style->format, style->thinking);
     st_constraint_begin(out, ST_CONSTRAINT_CHOICE);
     if (has_format)
         st_output_format_constrain(format, out);
     if (tools->allowed)
-        st_tool_constraint(out, style->format,
-                           &(st_call_rules){.tools = tools->tools,
-                                            .name = tools->name,
-                                            .parallel = tools->parallel,
-                                            .optional = !has_format && !tools->required});
+        st_tool_constraint(
+            out, style->format,
+            &(st_call_rules){.tools = tools->tools,
+                             .name = tools->name,
+                             .parallel = tools->parallel,
+                             .need = tools->required ? ST_CALL_REQUIRED : otherwise});
     st_constraint_end(out);
     st_constraint_end(out);
 }

@@ -10,6 +10,12 @@ typedef struct {
     st_buf arguments;
 } tool_call;
 
+/* A marker that is a special token, and the length of the choice's text before it. */
+typedef struct {
+    st_str text;
+    size_t at;
+} placed_marker;
+
 /* The buffers hold what has yet to be written. */
 struct st_chat_message {
     const st_message_style *style;
@@ -18,6 +24,14 @@ struct st_chat_message {
     ST_VECTOR(tool_call) calls;
     size_t first_unwritten; /* calls before it are whole, and written */
     uint64_t id_seed;
+
+    /* Text that may begin a stop string comes late, and a marker must not overtake it. `unheld` has
+     * no stops, and so tells where each marker belongs. It is NULL if there can be none. */
+    st_completion *unheld;
+    st_buf scratch;
+    size_t unheld_bytes, parsed_bytes;
+    ST_VECTOR(placed_marker) markers;
+    size_t parsed_markers;
 };
 
 static void on_delta(void *context, const st_reply_delta *delta) {
@@ -41,12 +55,15 @@ st_chat_message *st_chat_message_create(const st_message_style *style, const st_
     for (const char *digit = choice->request->id; *digit; digit++)
         message->id_seed = st_random_bits(message->id_seed, (uint64_t)*digit);
     if (style->tools != ST_TOOLS_NONE || style->thinking != ST_THINKING_NONE)
-        message->parser =
-            st_reply_parser_create((st_reply_options){.tools = style->tools,
-                                                      .thinking = style->thinking,
-                                                      .single_call = style->single_call,
-                                                      .on_delta = on_delta,
-                                                      .context = message});
+        message->parser = st_reply_parser_create(
+            (st_reply_options){.tools = style->tools,
+                               .thinking = style->thinking,
+                               .single_call = style->single_call,
+                               .constrained = choice->request->constraint.length > 0,
+                               .on_delta = on_delta,
+                               .context = message});
+    if (message->parser && style->format->marker_count > 0)
+        message->unheld = st_completion_create(NULL, 0);
     return message;
 }
 
@@ -59,6 +76,9 @@ void st_chat_message_free(st_chat_message *message) {
     }
     if (message->parser)
         st_reply_parser_free(message->parser);
+    st_completion_free(message->unheld);
+    st_buf_free(&message->scratch);
+    free(message->markers.items);
     st_buf_free(&message->content);
     st_buf_free(&message->reasoning);
     free(message->calls.items);
@@ -69,18 +89,40 @@ bool st_chat_message_has_calls(const st_chat_message *message) {
     return message->calls.count > 0;
 }
 
+static void place_marker(st_chat_message *message, int32_t token) {
+    st_str marker = st_reply_marker(message->style->format, token);
+    if (marker.length)
+        ST_PUSH(&message->markers, (placed_marker){marker, message->unheld_bytes});
+    st_buf_clear(&message->scratch);
+    st_completion_push(message->unheld, st_tokenizer_bytes(message->style->tokenizer, token),
+                       &message->scratch);
+    message->unheld_bytes += message->scratch.length;
+}
+
+static void parse_text(st_chat_message *message, const st_choice *choice, size_t end) {
+    const char *text = st_buf_str(&choice->text).data;
+    st_reply_parser_push(message->parser,
+                         (st_str){text + message->parsed_bytes, end - message->parsed_bytes});
+    message->parsed_bytes = end;
+}
+
 static void take_in(st_chat_message *message, st_stream_part part) {
     const st_choice *choice = part.choice;
     if (!message->parser) {
         st_buf_append_str(&message->content, st_choice_text(choice, part.first, part.end));
         return;
     }
-    for (size_t i = part.first; i < part.end; i++) {
-        st_str marker = st_reply_marker(message->style->format, choice->tokens.items[i].token);
-        if (marker.length)
-            st_reply_parser_push(message->parser, marker);
-        st_reply_parser_push(message->parser, st_choice_text(choice, i, i + 1));
+    for (size_t i = part.first; message->unheld && i < part.end; i++)
+        place_marker(message, choice->tokens.items[i].token);
+    size_t end = choice->tokens.items[part.end - 1].text_end;
+    for (; message->parsed_markers < message->markers.count; message->parsed_markers++) {
+        placed_marker marker = message->markers.items[message->parsed_markers];
+        if (marker.at > end)
+            break;
+        parse_text(message, choice, marker.at);
+        st_reply_parser_push(message->parser, marker.text);
     }
+    parse_text(message, choice, end);
     if (st_stream_part_ends_choice(part))
         st_reply_parser_finish(message->parser);
 }

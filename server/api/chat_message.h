@@ -7,6 +7,7 @@
 
 /* How a request's choices are read. */
 typedef struct {
+    const st_tokenizer *tokenizer;
     const st_reply_format *format;
     st_tool_format tools; /* ST_TOOLS_NONE when no call may be made */
     st_thinking thinking;

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def make_reciting_model(folder, replies, template, markers=()):
     """A model whose next token depends on the last alone.
 
     `replies` maps the last character of a prompt to the text that follows it; the key "" is for any
-    other. A reply that starts with one of `markers` starts with a special token of that name.
+    other. Each of `markers` is a special token, which only one reply may hold, once.
     """
     tokenizer, generator = tokenizer_json(), random.Random(0)
     vocabulary = tokenizer["model"]["vocab"]
@@ -60,12 +61,15 @@ def make_reciting_model(folder, replies, template, markers=()):
     taken = {bytes(letters.index(letter) for letter in spelling) for spelling in vocabulary}
     chains = {}
     for cue, reply in replies.items():
-        opening = [marker for marker in markers if reply.startswith(marker)]
-        pieces = _cut(reply.removeprefix("".join(opening)), taken, generator)
-        spellings = ["".join(letters[byte] for byte in piece) for piece in pieces]
-        for spelling in spellings:
-            vocabulary[spelling] = len(vocabulary)
-        chains[cue] = [*opening, *spellings, "<|end|>"]
+        chain = chains[cue] = []
+        for part in re.split(f"({'|'.join(map(re.escape, [*markers, '<|end|>']))})", reply):
+            if part in markers:
+                chain.append(part)
+                continue
+            for piece in _cut(part, taken, generator):
+                chain.append("".join(letters[byte] for byte in piece))
+                vocabulary[chain[-1]] = len(vocabulary)
+        chain.append("<|end|>")
     specials = {name: len(vocabulary) + i for i, name in enumerate([*SPECIAL_TOKENS, *markers])}
     flags = tokenizer["added_tokens"][0]
     tokenizer["added_tokens"] = [flags | {"id": i, "content": name} for name, i in specials.items()]

@@ -205,6 +205,32 @@ def test_with_a_format_the_model_may_still_call_a_tool(reciter):
     assert json.loads(spoke.content) == [1]
 
 
+def test_beside_a_format_a_tool_that_is_not_strict_may_have_any_schema(reciter):
+    loose = {"name": "weather", "parameters": {"type": "object", "not": {"required": ["x"]}}}
+    fields = {"tools": [{"type": "function", "function": loose}], "parallel_tool_calls": False}
+    with client_of(reciter) as client:
+        choice = both_ways(client, **fields, response_format={"type": "json_object"})
+    assert calls_of(choice.message) == CALLS[:1]
+
+
+def test_markers_that_are_special_tokens_keep_their_place(tmp_path):
+    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    reply = "<think>Hm, RAIN</think>I SEE" + tagged(CALLS[1])
+    folder = make_reciting_model(tmp_path, {"": reply}, THINKING, markers)
+    with serve(folder, "both") as server, client_of(server) as client:
+        for stop in None, ["N!", "EE!"]:  # whose beginnings are held back as each marker comes
+            message = both_ways(client, tools=TOOLS, stop=stop).message
+            assert (message.reasoning_content, message.content) == ("Hm, RAIN", "I SEE")
+            assert calls_of(message) == CALLS[1:]
+        fields = {"response_format": Wind, "seed": 1, "max_tokens": 300}
+        [choice] = client.chat.completions.parse(**ASKED, **fields).choices
+        assert (choice.message.reasoning_content, type(choice.message.parsed)) == ("Hm, RAIN", Wind)
+        [closing] = ask(server, "/tokenize", prompt="</think>", add_special_tokens=False)["tokens"]
+        fields |= {"extra_body": cue(opened=True), "logit_bias": {closing: 100}}
+        [choice] = client.chat.completions.parse(**ASKED, **fields).choices
+        assert (choice.message.model_extra, type(choice.message.parsed)) == ({}, Wind)
+
+
 REAL_FORMATS = {
     "Qwen-Qwen2.5-7B-Instruct": (HERMES_REPLY, CALLS),
     "Qwen-Qwen3-0.6B": ("<think>\n\n</think>\n\n" + HERMES_REPLY, CALLS),

@@ -19,8 +19,8 @@ static void record(void *context, const st_reply_delta *delta) {
 
 static transcript parse(uint8_t flags, st_str text, bool whole) {
     transcript seen = {0};
-    st_reply_parser *parser = st_reply_parser_create(
-        (st_reply_options){flags % 4, flags / 4 % 3, flags / 12 % 2, record, &seen});
+    st_reply_parser *parser = st_reply_parser_create((st_reply_options){
+        flags % 4, flags / 4 % 3, flags / 12 % 2, flags / 24 % 2, record, &seen});
     while (text.length) {
         size_t length = whole ? text.length : st_utf8_next(text).length;
         st_reply_parser_push(parser, (st_str){text.data, length});

@@ -89,6 +89,12 @@ Test(reply, a_call_that_is_cut_short_or_lacks_a_brace_keeps_what_it_has) {
           "[0 f]{'a': 1}[1 g]{}[content]\nDone");
 }
 
+Test(reply, json_that_follows_the_calls_is_content) {
+    check(HERMES, TAGGED("{'name': 'f'}") "{'name': 'Ann'}", "[0 f]{}[content]{'name': 'Ann'}");
+    check(MISTRAL, "[TOOL_CALLS][{'name': 'f'}]{'name': 'Ann'}", "[0 f]{}[content]{'name': 'Ann'}");
+    check(HERMES, TAGGED("{'name': 'f'}\n{'name': 'g'}"), "[0 f]{}[1 g]{}");
+}
+
 Test(reply, calls_after_the_first_can_be_dropped) {
     st_reply_options options = {.tools = ST_TOOLS_HERMES, .single_call = true};
     check(options, TAGGED("{'name': 'f'}") "\n" TAGGED("{'name': 'g'}"), "[0 f]{}");

@@ -73,7 +73,7 @@ Test(tool_choice, a_named_function_rules_out_the_others) {
 }
 
 Test(tool_choice, optional_calls_hold_only_strict_tools_to_their_schemas) {
-    st_call_rules rules = {.optional = true};
+    st_call_rules rules = {.need = ST_CALL_OR_TEXT};
     cr_assert(allows(ST_TOOLS_HERMES, rules, "Hello <b>"));
     cr_assert(allows(ST_TOOLS_HERMES, rules, "So.\n" TAGGED(ADD("1"))));
     cr_assert(allows(ST_TOOLS_HERMES, rules, TAGGED("{'name': 'now', 'arguments': {'a': 2}}")));
@@ -83,6 +83,40 @@ Test(tool_choice, optional_calls_hold_only_strict_tools_to_their_schemas) {
     cr_assert_not(allows(ST_TOOLS_HERMES, rules, "So.\n" TAGGED(ADD("2"))));
     cr_assert_not(allows(ST_TOOLS_MISTRAL, rules, "\1[" ADD("2") "]"));
     cr_assert_not(allows(ST_TOOLS_LLAMA3, rules, "{'name': 'add', 'parameters': {'a': 2}}"));
+}
+
+Test(tool_choice, beside_a_format_only_strict_tools_are_held_to_their_schemas) {
+    st_call_rules rules = {.need = ST_CALL_OR_FORMAT};
+    cr_assert(allows(ST_TOOLS_HERMES, rules, TAGGED("{'name': 'now', 'arguments': {'a': 2}}")));
+    cr_assert_not(allows(ST_TOOLS_HERMES, rules, TAGGED(ADD("2"))));
+    cr_assert_not(allows(ST_TOOLS_HERMES, rules, "Hello"));
+}
+
+static bool reads_as_a_call(const char *reply) {
+    char *text = st_str_copy(st_str_from(reply));
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    st_reply_options options = {.tools = ST_TOOLS_LLAMA3, .constrained = true};
+    char *got = reply_transcript(options, st_str_from(text), 0);
+    bool called = strstr(got, "[0 add]") != NULL;
+    free(got);
+    free(text);
+    return called;
+}
+
+Test(tool_choice, no_spelling_slips_a_llama_call_past_its_strict_schema) {
+    static const char *const WRONG[] = {
+        "{'name': 'add', 'arguments': {'a': 2}}",
+        "{'name': 'add', 'parameters' : {'a': 2}}",
+        "{'type': 'function', 'name': 'add', 'parameters': {'a': 2}}",
+        "<|python_tag|>{'name': 'add'}",
+    };
+    static const char RIGHT[] = "{'type': 'function', 'name': 'add', 'parameters': {'a': 1}}";
+    st_call_rules rules = {.need = ST_CALL_OR_TEXT};
+    for (size_t i = 0; i < ST_COUNT(WRONG); i++)
+        cr_assert_not(allows(ST_TOOLS_LLAMA3, rules, WRONG[i]) && reads_as_a_call(WRONG[i]), "%s",
+                      WRONG[i]);
+    cr_assert(allows(ST_TOOLS_LLAMA3, rules, RIGHT) && reads_as_a_call(RIGHT));
 }
 
 /* Takes bytes at random until the grammar is done, and gives the text that the parser would get. */
