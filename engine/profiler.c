@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/statistics.h"
 #include "engine/rank.h"
 #include "models/hub.h"
 #include "scheduler/planner/profile.h"
@@ -15,6 +16,7 @@ static const double TRIAL_S = 0.1, HEATING_S = 1.5;
 static const st_sampling GREEDY = {.top_p = 1, .repetition_penalty = 1, .logprobs = -1};
 
 enum {
+    CPU_ROUNDS = 3,   /* of every trial, since other work may take a core during any one */
     TRIAL_STEPS = 16, /* unless they outlast its time */
     STAIRS = 12,      /* tiles whose edges are each timed; from there on, sizes grow by shares */
     WIDE_TILE = 64,   /* a narrower one makes no stair worth timing on both sides */
@@ -173,6 +175,26 @@ static bool measure_decode(profiler *p) {
     return true;
 }
 
+/* Each round makes the same trials, and each trial keeps its median time. */
+static bool measure_rounds(profiler *p, uint32_t rounds) {
+    for (uint32_t round = 0; round < rounds; round++) {
+        p->draws = 0;
+        if (!measure_prefill(p) || !measure_decode(p))
+            return false;
+    }
+    st_timed_step *steps = p->profile.steps.items;
+    size_t count = p->profile.steps.count /= rounds;
+    for (size_t i = 0; i < count; i++) {
+        st_samples times = {0};
+        for (uint32_t round = 0; round < rounds; round++)
+            ST_PUSH(&times, steps[round * count + i].seconds);
+        st_samples_sort(&times);
+        steps[i].seconds = st_samples_percentile(&times, 50);
+        free(times.items);
+    }
+    return true;
+}
+
 static st_profile describe(const st_rank *rank, const st_config *config) {
     st_device *device = rank->device;
     st_memory_info memory = device->kernels->memory_info(device);
@@ -213,7 +235,7 @@ static bool profile_rank(st_rank *rank, const st_config *config, st_buf *out, st
         p.events[i] = kernels->event_create(rank->device);
     st_log(ST_LOG_INFO, "timing steps on %s (%s); keep other work off it", rank->device->backend,
            rank->device->name);
-    bool measured = measure_prefill(&p) && measure_decode(&p);
+    bool measured = measure_rounds(&p, st_profile_is_of_cpu(&p.profile) ? CPU_ROUNDS : 1);
     if (measured)
         st_profile_write(&p.profile, out);
     for (int i = 0; i < ST_STEPS_IN_FLIGHT; i++)
