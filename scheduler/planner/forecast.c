@@ -63,79 +63,94 @@ static bool any_shares(const st_scenario *scenario) {
     return false;
 }
 
-static void add_requests(st_simulation *simulation, const st_scenario *scenario, uint64_t context,
-                         double rate) {
-    for (uint32_t i = 0; i < scenario->request_count; i++) {
-        const st_demand *request = &scenario->requests[i];
+typedef struct {
+    const st_scenario *scenario;
+    bool stops_early;
+    st_forecast forecast;
+    uint32_t missed;
+    st_samples ttfts, tpots;
+} tally;
+
+static void add_requests(st_simulation *simulation, tally *t, uint64_t context) {
+    for (uint32_t i = 0; i < t->scenario->request_count; i++) {
+        const st_demand *request = &t->scenario->requests[i];
         uint32_t full_blocks = request->prompt_tokens / ST_PLANNED_BLOCK_TOKENS;
-        st_simulated_request given = {.arrival_s = request->arrival / rate,
+        st_simulated_request given = {.arrival_s = request->arrival / t->forecast.rate,
                                       .prompt_tokens = request->prompt_tokens,
                                       .max_tokens = request->output_tokens,
                                       .block_ids = request->block_ids,
                                       .block_id_count = request->block_ids ? full_blocks : 0};
         if (fits(request, context))
             st_simulation_add_request(simulation, given);
+        else
+            t->missed++;
     }
 }
 
-static st_forecast score(const st_simulation *simulation, const st_scenario *scenario,
-                         uint64_t context, double rate) {
-    st_forecast forecast = {.rate = rate, .count = scenario->request_count};
-    st_samples ttfts = {0}, tpots = {0};
-    for (uint32_t i = 0, number = 0; i < scenario->request_count; i++) {
-        const st_demand *request = &scenario->requests[i];
-        if (!fits(request, context))
-            continue;
-        st_outcome seen = st_simulation_outcome(simulation, number++);
-        if (seen.ending != ST_ENDING_FINISHED)
-            continue;
-        double ttft_s = seen.first_token_s - request->arrival / rate;
-        double tpot_s = (seen.last_token_s - seen.first_token_s) / ST_MAX(seen.tokens - 1, 1);
-        forecast.met_ttft += ttft_s <= scenario->ttft_s;
-        forecast.met_tpot += tpot_s <= scenario->tpot_s;
-        forecast.met += ttft_s <= scenario->ttft_s && tpot_s <= scenario->tpot_s;
-        ST_PUSH(&ttfts, ttft_s);
-        if (seen.tokens > 1)
-            ST_PUSH(&tpots, tpot_s);
-    }
-    st_samples_sort(&ttfts);
-    st_samples_sort(&tpots);
-    forecast.ttft_p90_s = st_samples_percentile(&ttfts, 90);
-    forecast.tpot_p90_s = st_samples_percentile(&tpots, 90);
-    free(ttfts.items);
-    free(tpots.items);
-    return forecast;
+static bool score(void *context, const st_outcome *seen) {
+    tally *t = context;
+    double ttft_s = seen->first_token_s - seen->arrival_s;
+    double tpot_s = (seen->last_token_s - seen->first_token_s) / ST_MAX(seen->tokens - 1, 1);
+    bool met_ttft = ttft_s <= t->scenario->ttft_s, met_tpot = tpot_s <= t->scenario->tpot_s;
+    t->forecast.met_ttft += met_ttft;
+    t->forecast.met_tpot += met_tpot;
+    ++*(met_ttft && met_tpot ? &t->forecast.met : &t->missed);
+    ST_PUSH(&t->ttfts, ttft_s);
+    if (seen->tokens > 1)
+        ST_PUSH(&t->tpots, tpot_s);
+    return !t->stops_early || st_attainment_holds(t->forecast.count - t->missed, t->forecast.count);
 }
 
-st_forecast st_forecast_at(const st_scenario *scenario, const st_topology *topology, double rate) {
+/* The samples are released. */
+static double p90_of(st_samples samples) {
+    st_samples_sort(&samples);
+    double p90 = st_samples_percentile(&samples, 90);
+    free(samples.items);
+    return p90;
+}
+
+static st_forecast simulate(const st_scenario *scenario, const st_topology *topology, double rate,
+                            bool stops_early) {
     ST_VECTOR(st_simulated_worker) workers = {0};
     for (int role = 0; role < ST_ROLES; role++)
         for (uint32_t i = 0; i < topology->pools[role].workers; i++)
             ST_PUSH(&workers, worker_of(scenario, topology, (st_role)role));
+    tally t = {scenario, stops_early, .forecast = {.rate = rate, .count = scenario->request_count}};
     st_simulation *simulation =
         st_simulation_create((st_simulation_options){.block_tokens = ST_PLANNED_BLOCK_TOKENS,
                                                      .prefix_reuse = any_shares(scenario),
                                                      .workers = workers.items,
-                                                     .worker_count = (uint32_t)workers.count});
-    uint64_t context = st_topology_context(topology);
-    add_requests(simulation, scenario, context, rate);
-    /* With no fault, it gives up only when no token has come for minutes; the rest are misses. */
+                                                     .worker_count = (uint32_t)workers.count,
+                                                     .goes_on = score,
+                                                     .context = &t});
+    add_requests(simulation, &t, st_topology_context(topology));
+    /* It fails if it is stopped, or if no token has come for minutes; the rest are misses. */
     st_error ignored;
     st_simulation_run(simulation, &ignored);
-    st_forecast forecast = score(simulation, scenario, context, rate);
     st_simulation_free(simulation);
     free(workers.items);
-    return forecast;
+    t.forecast.ttft_p90_s = p90_of(t.ttfts);
+    t.forecast.tpot_p90_s = p90_of(t.tpots);
+    return t.forecast;
+}
+
+st_forecast st_forecast_at(const st_scenario *scenario, const st_topology *topology, double rate) {
+    return simulate(scenario, topology, rate, false);
+}
+
+bool st_forecast_holds(const st_scenario *scenario, const st_topology *topology, double rate,
+                       st_forecast *forecast) {
+    st_forecast seen = simulate(scenario, topology, rate, true);
+    bool held = st_attainment_holds(seen.met, seen.count);
+    if (held)
+        *forecast = seen;
+    return held;
 }
 
 static st_forecast search_on(const st_scenario *scenario, const st_topology *topology,
                              st_rate_search *search, st_forecast best) {
-    for (bool more = true; more;) {
-        st_forecast forecast = st_forecast_at(scenario, topology, search->rate);
-        bool held = st_attainment_holds(forecast.met, forecast.count);
-        best = held ? forecast : best;
-        more = st_rate_search_next(search, held);
-    }
+    while (st_rate_search_next(search, st_forecast_holds(scenario, topology, search->rate, &best)))
+        continue;
     return best;
 }
 

@@ -53,6 +53,9 @@ typedef struct {
 
 /* These may run on several threads at once. */
 st_forecast st_forecast_at(const st_scenario *scenario, const st_topology *topology, double rate);
+/* Sets `forecast` only if the rate holds, and so stops at the first miss too many. */
+bool st_forecast_holds(const st_scenario *scenario, const st_topology *topology, double rate,
+                       st_forecast *forecast);
 /* The forecast at the highest rate that holds, to within `tolerance`. Its rate is 0 if none does,
  * and `unbounded` is set if all do. */
 st_forecast st_forecast_goodput(const st_scenario *scenario, const st_topology *topology,

@@ -3,12 +3,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "scheduler/planner/rate_search.h"
-
 static const double SURVEY_TOLERANCE = 0.06, TOLERANCE = 0.03;
 /* A pool's load wanders, so on average it can use only this much of its time and its blocks. */
 static const double STEADY_SHARE = 0.85;
-enum { FIRST_STRIDES = 16 }; /* a split first moves by this share of all the splits */
+enum {
+    FIRST_STRIDES = 16,     /* a split first moves by this share of all the splits */
+    LEAST_FIRST_STRIDE = 2, /* two in a row may tie, since decode workers also read prompts */
+};
 
 typedef struct {
     double prefill_s; /* of a request, if nothing is cached */
@@ -210,8 +211,8 @@ size_t st_candidates_choose(const st_survey *surveys, size_t survey_count, st_ha
 /* One run just above the candidate's goodput shows whether another topology is any better. */
 static bool try_instead(st_candidate *candidate, const st_topology *other,
                         const st_scenario *scenario) {
-    st_forecast above = st_forecast_at(scenario, other, candidate->goodput.rate * (1 + TOLERANCE));
-    if (!st_attainment_holds(above.met, above.count))
+    st_forecast above;
+    if (!st_forecast_holds(scenario, other, candidate->goodput.rate * (1 + TOLERANCE), &above))
         return false;
     candidate->topology = *other;
     candidate->goodput = st_forecast_goodput_above(scenario, other, above, TOLERANCE);
@@ -226,7 +227,7 @@ static void climb(st_candidate *candidate, const st_scenario *scenario, st_hardw
                                         candidate->topology.pools[ST_ROLE_PREFILL].workers)
         at++;
     tried[at] = true;
-    for (size_t stride = ST_MAX(splits.count / FIRST_STRIDES, 1); stride > 0;) {
+    for (size_t stride = ST_MAX(splits.count / FIRST_STRIDES, LEAST_FIRST_STRIDE); stride > 0;) {
         size_t from = at, neighbours[] = {at + stride, at - stride}; /* which may wrap around */
         for (size_t i = 0; i < ST_COUNT(neighbours) && at == from; i++) {
             size_t other = neighbours[i];

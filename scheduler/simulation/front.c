@@ -158,6 +158,10 @@ static void end_request(st_sim_front *front, st_sim_request *request, st_ending 
     st_sim_require(front->world, request->outcome.ending == ST_ENDING_NONE,
                    "a request ended twice");
     request->outcome.ending = ending;
+    const st_simulation_options *options = &front->world->options;
+    st_sim_require(front->world,
+                   !options->goes_on || options->goes_on(options->context, &request->outcome),
+                   "it was stopped");
     carry_out_orders(front);
     for (uint32_t i = 0; i < request->given.choices; i++)
         st_cluster_cancel(front->cluster, request->sequences[i].id);

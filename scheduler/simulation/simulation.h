@@ -24,6 +24,8 @@ typedef struct {
     double start_s;      /* from dying to serving again */
 } st_simulated_worker;
 
+typedef struct st_outcome st_outcome;
+
 typedef struct {
     uint32_t block_tokens;
     bool prefix_reuse;
@@ -34,6 +36,9 @@ typedef struct {
     /* Recounts a worker's blocks after each of its events, and follows what every block holds, so
      * that a step which reads the wrong one is caught. It makes a run several times slower. */
     bool audits;
+    /* If set, it is told of each request that ends, and stops the run by returning false. */
+    bool (*goes_on)(void *context, const st_outcome *outcome);
+    void *context;
 } st_simulation_options;
 
 typedef struct {
@@ -71,11 +76,11 @@ typedef struct {
 typedef enum { ST_ENDING_NONE, ST_ENDING_FINISHED, ST_ENDING_LEFT, ST_ENDING_GUILTY } st_ending;
 
 /* What a request's client saw. The figures are those of its first choice. */
-typedef struct {
+struct st_outcome {
     st_ending ending;
     uint32_t tokens, cached_tokens;
-    double first_token_s, last_token_s;
-} st_outcome;
+    double arrival_s, first_token_s, last_token_s;
+};
 
 typedef struct {
     uint64_t events, steps, preemptions, restarts, evacuations, role_changes;
