@@ -13,10 +13,13 @@ static const double LEAST_PREFILL_SHARE = 0.25;
 static const double STEPS_TO_FIRST_TOKEN = ST_PLANS_IN_FLIGHT + 1;
 /* Steps aim this far into the TPOT objective, which leaves the rest for noise. */
 static const double TPOT_SHARE = 0.98;
+/* To make up for the time that a run lost in moving here, steps are cut by no more than this. */
+static const double MOST_CATCH_UP_SHARE = 0.25;
 
 enum {
     TILES_IN_A_LARGE_STEP = 8,   /* from here on a step is cut at every second tile */
     CHUNKS_IN_THE_MOST_ROWS = 4, /* a chunk of this share of `max_rows` loses next to no speed */
+    CATCH_UP_TOKENS = 64,        /* most runs stop long before a generous limit */
 };
 
 struct st_batcher {
@@ -28,6 +31,7 @@ struct st_batcher {
     uint32_t plan_count;
     uint64_t planned, retired;
     st_step_work decode_work; /* of the last plan */
+    double catch_up_s;        /* what it took off the time between tokens */
 };
 
 /* A plan in the making. Only its one-row entries are certain until it is committed. */
@@ -111,9 +115,22 @@ static uint32_t most_decode_rows(const st_batcher *batcher) {
     return ST_CEIL_DIV(decoding, batcher->options.stages);
 }
 
+/* A run that has moved here waited two or three steps for its next token. If each later one took
+ * all of the objective, it would miss. This is how much sooner they must come. */
+static double catch_up_s(const st_batcher *batcher, const st_run *run) {
+    double token_s = batcher->options.tpot_s * TPOT_SHARE;
+    double behind_s =
+        batcher->ledger->clock_s - run->arrived_s - token_s * (run->length - run->arrived_length);
+    if (!(behind_s > 0)) /* it is NaN with no objective */
+        return 0;
+    return fmin(behind_s / ST_MIN(run->limit - run->length, CATCH_UP_TOKENS),
+                token_s * MOST_CATCH_UP_SHARE);
+}
+
 static void add_decode_rows(st_batcher *batcher, draft *step) {
     st_ledger *ledger = batcher->ledger;
     uint32_t most = most_decode_rows(batcher);
+    batcher->catch_up_s = 0;
     for (st_run *run = ledger->runs[ST_RUN_RUNNING].first; run; run = run->next) {
         if (st_run_rows_to_go(run) > 1)
             continue;
@@ -125,6 +142,10 @@ static void add_decode_rows(st_batcher *batcher, draft *step) {
         if (has_turn)
             add_entry(step->plan, run, 1);
         step->streaming |= run->planned > run->prompt_length;
+        if (run->arrived_length > run->prompt_length) {
+            double needed_s = catch_up_s(batcher, run);
+            batcher->catch_up_s = ST_MAX(batcher->catch_up_s, needed_s);
+        }
     }
     batcher->decode_work = step->plan->work;
     for (st_run *run = ledger->runs[ST_RUN_SEALING].first; run; run = run->next)
@@ -146,7 +167,7 @@ static uint32_t rows_within(const st_batcher *batcher, st_step_work work, const 
 }
 
 static double streaming_budget_s(const st_batcher *batcher) {
-    return batcher->options.tpot_s * TPOT_SHARE / batcher->options.stages;
+    return (batcher->options.tpot_s * TPOT_SHARE - batcher->catch_up_s) / batcher->options.stages;
 }
 
 static double step_budget_s(const st_batcher *batcher, const draft *step) {

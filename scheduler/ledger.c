@@ -100,7 +100,7 @@ void st_ledger_add(st_ledger *ledger, st_run *run) {
     ST_ASSERT(run->name_count <= run->length / ledger->block_tokens);
     ST_ASSERT(st_ledger_can_ever_fit(ledger, run->limit));
     run->state = ST_RUN_WAITING;
-    run->planned = run->length;
+    run->planned = run->arrived_length = run->length;
     run->arrived_s = ledger->clock_s;
     run->most_blocks = final_blocks(ledger, run->limit);
     run->blocks = st_alloc(run->most_blocks, sizeof *run->blocks);

@@ -54,8 +54,9 @@ typedef struct st_run {
     bool has_slot;
     bool drawing; /* its slot has been reset for it */
     bool has_run, preempted, evacuating;
-    double arrived_s; /* on the ledger's clock */
-    struct {          /* what admission found in the cache when it last looked */
+    double arrived_s;        /* on the ledger's clock */
+    uint32_t arrived_length; /* past the prompt's, if it has come from another worker */
+    struct {                 /* what admission found in the cache when it last looked */
         uint32_t blocks;
         bool in_host, claimed; /* some are in the host tier; the next is being written */
     } prefix;

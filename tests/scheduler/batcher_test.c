@@ -146,6 +146,21 @@ Test(batcher, a_long_prompt_is_cut_to_whole_tiles_that_keep_the_tpot_objective) 
     }
 }
 
+Test(batcher, a_run_that_waited_to_move_here_still_keeps_the_tpot_objective) {
+    open_worker(10000, 0.5, 0.025);
+    start_decoding(32, 1200);
+    add(100000, 1);
+    step();
+    st_run *moved = &runs[run_count++];
+    *moved = (st_run){.prompt_length = 1, .length = 2, .limit = 22};
+    st_ledger_add(ledger, moved);
+    double arrived_s = ledger->clock_s;
+    ledger->clock_s += 3 * 0.025;
+    while (moved->length < moved->limit)
+        cr_assert_gt(step().rows, 128, "prefill goes on");
+    cr_expect_leq((ledger->clock_s - arrived_s) / 20, 0.025);
+}
+
 Test(batcher, with_nothing_decoding_prefill_ignores_the_objectives) {
     open_worker(10000, 0.001, 0.001);
     add(8192, 1);
