@@ -32,7 +32,7 @@ static const st_flag FLAGS[FLAG_COUNT] = {
     ST_WORKLOAD_FLAGS,
     [CONCURRENCY] = {"--concurrency", "LIST"},
     [GOODPUT] = {"--goodput", NULL},
-    [API] = {"--api", "API"},
+    [API] = {"--api", "generate|completions|chat"},
     [MODEL] = {"--model", "NAME"},
     [TEXT] = {"--text", NULL},
     [VOCABULARY] = {"--vocabulary", "N"},

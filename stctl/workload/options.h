@@ -25,7 +25,8 @@ enum {
     [ST_FLAG_TRACE] = {"--trace", "FILE"}, [ST_FLAG_PROMPT_TOKENS] = {"--prompt-tokens", "N"},     \
     [ST_FLAG_OUTPUT_TOKENS] = {"--output-tokens", "N"}, [ST_FLAG_REQUESTS] = {"--requests", "N"},  \
     [ST_FLAG_MAX_CONTEXT] = {"--max-context", "N"},                                                \
-    [ST_FLAG_TOKENIZER] = {"--tokenizer", "MODEL"}, [ST_FLAG_ARRIVALS] = {"--arrivals", "KIND"},   \
+    [ST_FLAG_TOKENIZER] = {"--tokenizer", "MODEL"},                                                \
+    [ST_FLAG_ARRIVALS] = {"--arrivals", "poisson|gamma|recorded|closed"},                          \
     [ST_FLAG_RATE] = {"--rate", "LIST"}, [ST_FLAG_BURSTINESS] = {"--burstiness", "CV"},            \
     [ST_FLAG_SEED] = {"--seed", "N"}, [ST_FLAG_TTFT_MS] = {"--ttft-ms", "MS"},                     \
     [ST_FLAG_TPOT_MS] = {"--tpot-ms", "MS"}

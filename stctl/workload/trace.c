@@ -62,6 +62,11 @@ st_str st_trace_trim(st_str text) {
     return text;
 }
 
+bool st_trace_is_comment(st_str line) {
+    return (line.length > 0 && line.data[0] == '#') ||
+           (line.length > 1 && memcmp(line.data, "//", 2) == 0);
+}
+
 static st_str shown(st_str text) {
     return (st_str){text.data, ST_MIN(text.length, SHOWN_BYTES)};
 }
@@ -159,11 +164,14 @@ bool st_trace_parse(st_trace *trace, st_str text, st_error *error) {
         return st_fail(error, "line 1: it is UTF-16, compressed or a workbook; save it as CSV or "
                               "JSON in UTF-8");
     st_str content = st_trace_trim(text);
-    for (const char *end; content.length > 0 && content.data[0] == '#' &&
-                          (end = memchr(content.data, '\n', content.length));)
+    if (content.length == 0)
+        return st_fail(error, "it is empty");
+    for (const char *end;
+         st_trace_is_comment(content) && (end = memchr(content.data, '\n', content.length));)
         content = st_trace_trim(after(content, (size_t)(end - content.data)));
     bool json = content.length > 0 && (content.data[0] == '{' || content.data[0] == '[');
-    if (!(json ? st_trace_parse_json : st_trace_parse_csv)(trace, text, error))
+    if (!(json ? st_trace_parse_json(trace, text, content, error)
+               : st_trace_parse_csv(trace, text, error)))
         return false;
     return trace->entries.count > 0 ||
            st_fail(error, "it holds no request with both a prompt and an output");

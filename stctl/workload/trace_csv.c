@@ -90,16 +90,12 @@ static bool read_count(const reader *r, const header *h, st_trace_field field, u
     return st_trace_read_count(h->names[field], cell(r, h->columns[field]), count, error);
 }
 
-static bool is_comment(const reader *r) {
-    return r->fields.items[0].length > 0 && r->fields.items[0].data[0] == '#';
-}
-
 static bool read_row(st_trace *trace, const reader *r, header *h, const char *place,
                      st_error *error) {
     header repeated;
     if (r->unclosed)
         return st_fail(error, "a quote is never closed");
-    if (r->fields.count == 0 || is_comment(r))
+    if (r->fields.count == 0 || st_trace_is_comment(r->fields.items[0]))
         return true;
     if (read_header(r, &repeated)) { /* files were joined */
         *h = repeated;

@@ -17,6 +17,7 @@ typedef enum {
 st_trace_field st_trace_field_of(st_str name);
 
 st_str st_trace_trim(st_str text);
+bool st_trace_is_comment(st_str line);
 bool st_trace_read_count(st_str name, st_str text, uint32_t *count, st_error *error);
 
 /* Reads a date and time, or a number of `unit_s`, for the next entry. If the first cannot be read
@@ -29,4 +30,5 @@ void st_trace_add(st_trace *trace, st_trace_entry entry);
 void st_trace_entry_free(st_trace_entry *entry);
 
 bool st_trace_parse_csv(st_trace *trace, st_str text, st_error *error);
-bool st_trace_parse_json(st_trace *trace, st_str text, st_error *error);
+/* `content` is the part of the text after any comments. */
+bool st_trace_parse_json(st_trace *trace, st_str text, st_str content, st_error *error);

@@ -1,5 +1,6 @@
 /* Mooncake's and ShareGPT's formats, and requests given whole. Any of them may be one object a line
  * or one array. */
+#include <ctype.h>
 #include <string.h>
 #include <strings.h>
 
@@ -118,13 +119,48 @@ static bool read_request(st_trace *trace, const st_json *object, const char *pla
     return true;
 }
 
+/* Follows valid JSON from one item of its outer array to the next, to learn their lines. */
+typedef struct {
+    const char *at, *end;
+    size_t line, depth;
+} cursor;
+
+/* Returns what it has passed: a character, a string as a quote, or a comment as a space. */
+static char advance(cursor *c) {
+    char first = *c->at++;
+    if (first == '"') {
+        while (*c->at != '"')
+            c->at += *c->at == '\\' ? 2 : 1;
+        c->at++;
+    } else if (first == '/') {
+        const char *stop = *c->at++ == '*' ? "*/" : "\n";
+        while (c->at + strlen(stop) <= c->end && memcmp(c->at, stop, strlen(stop)) != 0)
+            c->line += *c->at++ == '\n';
+        c->at += *stop == '*' ? 2 : 0;
+        return ' ';
+    }
+    c->line += first == '\n';
+    c->depth += (size_t)((first == '[' || first == '{') - (first == ']' || first == '}'));
+    return first;
+}
+
+static size_t line_of_next_item(cursor *c) {
+    for (bool first = c->depth == 0; c->at < c->end;)
+        if (advance(c) == (first ? '[' : ',') && c->depth == 1)
+            break;
+    while (c->at < c->end && isspace((unsigned char)advance(c)))
+        continue;
+    return c->line;
+}
+
 static bool read_array(st_trace *trace, st_str text, st_error *error) {
     st_json *array = st_json_parse(text, OPTIONS, error);
     bool ok = array != NULL;
     size_t count = 0;
+    cursor c = {text.data, text.data + text.length, .line = 1};
     for (const st_json *item = st_json_first(array); ok && item; item = st_json_next(item)) {
-        char place[32];
-        snprintf(place, sizeof place, "item %zu", ++count);
+        char place[64];
+        snprintf(place, sizeof place, "line %zu, item %zu", line_of_next_item(&c), ++count);
         ok = read_request(trace, item, place, error);
     }
     st_json_free(array);
@@ -133,7 +169,7 @@ static bool read_array(st_trace *trace, st_str text, st_error *error) {
 
 static bool read_line(st_trace *trace, st_str line, size_t number, st_error *error) {
     line = st_trace_trim(line);
-    if (line.length == 0 || line.data[0] == '#')
+    if (line.length == 0 || st_trace_is_comment(line))
         return true;
     line.length -= line.data[line.length - 1] == ',';
     char place[32];
@@ -150,8 +186,8 @@ static bool read_line(st_trace *trace, st_str line, size_t number, st_error *err
     return ok;
 }
 
-bool st_trace_parse_json(st_trace *trace, st_str text, st_error *error) {
-    if (st_trace_trim(text).data[0] == '[')
+bool st_trace_parse_json(st_trace *trace, st_str text, st_str content, st_error *error) {
+    if (content.data[0] == '[')
         return read_array(trace, text, error);
     char newline = memchr(text.data, '\n', text.length) ? '\n' : '\r';
     const char *at = text.data, *end = at + text.length;

@@ -207,6 +207,7 @@ SAVED_AS = {
     "mooncake": MOONCAKE,
     "jsonl-mark-crlf-blanks": "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
     "jsonl-title": "# November\n" + MOONCAKE,
+    "jsonl-comment": "// November\n" + MOONCAKE,
     "key-case": MOONCAKE.upper(),
     "array": "[" + MOONCAKE.replace("}\n{", "},\n{") + "]",
 }
@@ -234,7 +235,9 @@ def test_a_trace_is_the_same_however_it_was_saved(scripted, tmp_path, name):
         (AZURE.splitlines()[0], "no request"),
         (MOONCAKE + '\n{"timestamp": 1', "line 5, column"),
         (MOONCAKE.replace(": 7,", ": -7,"), 'line 2: input_length is "-7"'),
-        ('[{"conversations": []}, 3]', "item 2: a request is an object"),
+        ('[{"conversations": []}, 3]', "line 1, item 2: a request is an object"),
+        ('// [\n[\n{"messages": [], "a": "],\\""} /* ,\n*/,\n\n{}]', "line 6, item 2: a req"),
+        ("\ufeff\r\n", "it is empty"),
     ],
 )
 def test_a_trace_that_cannot_be_read_is_refused_by_line(scripted, tmp_path, content, message):
