@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,23 @@ import shape
 from load import BenchError
 
 SHARES_OF_GOODPUT = (0.9, 1.0, 1.1)
+# Small enough that one core serves several requests a second.
+CPU_SHAPE = {
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "vocab_size": 4096,
+    "max_position_embeddings": 4096,
+}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--stserve", type=Path, default=Path("build/stserve"), help="stctl is beside it")
-    add("--model", type=Path, help="a folder; by default Llama-3.1-8B's shape")
+    add("--model", type=Path, help="a folder; by default Llama-3.1-8B's shape, or a small one")
     add("--trace", type=Path, required=True)
     add("--max-context", type=int, default=16384)
     add("--requests", type=int, default=400)
@@ -36,12 +47,20 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def output_of(command: list[str]) -> bytes:
+    return subprocess.check_output(command)
+
+
 def write_profile(options: argparse.Namespace, settings: list[str]) -> Path:
     command = [str(options.stserve), "--model", str(options.model), "--dummy-weights", "--profile"]
     command += [word for setting in settings for word in ("--set", setting)]
     began = time.monotonic()
     path: Path = options.output / "profile.json"
-    path.write_bytes(subprocess.check_output(command))
+    # CPU workers share caches and memory, so each is timed while the other is busy too.
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(output_of, command) for _ in range(2 if options.cpu else 1)]
+        profiles = [each.result() for each in runs]
+    path.write_bytes(profiles[0])
     print(f"Wrote {path} in {time.monotonic() - began:.1f} s")
     return path
 
@@ -84,7 +103,8 @@ def main() -> int:
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
-            options.model = options.model or shape.write(Path(scratch))
+            changes = CPU_SHAPE if options.cpu else {}
+            options.model = options.model or shape.write(Path(scratch), **changes)
             return 0 if agrees(options) else 1
     except (BenchError, OSError, subprocess.CalledProcessError) as error:
         print(f"bench: {error}", file=sys.stderr)
