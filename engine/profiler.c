@@ -206,6 +206,7 @@ static st_profile describe(const st_rank *rank, const st_config *config) {
         .device = st_format("%s", device->name),
         .backend = st_format("%s", device->backend),
         .dtype = st_format("%s", st_dtype_name(device->dtype)),
+        .cpu_threads = config->cpu.threads,
         .model = ST_MODEL_SHAPE(&rank->model),
         .memory = {.total_bytes = memory.total_bytes,
                    .workspace_bytes = (uint64_t)fmax(taken - accounted, 0),

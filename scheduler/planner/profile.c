@@ -48,6 +48,8 @@ void st_profile_write(const st_profile *profile, st_buf *out) {
     write_text(out, "device", profile->device);
     write_text(out, "backend", profile->backend);
     write_text(out, "dtype", profile->dtype);
+    if (st_profile_is_of_cpu(profile) && profile->cpu_threads > 0)
+        st_buf_printf(out, ",\n  \"cpu_threads\": %u", profile->cpu_threads);
     for (const field *f = FIELDS; f < FIELDS + ST_COUNT(FIELDS); f++) {
         const void *at = (const char *)profile + f->offset;
         if (f == FIELDS || strcmp(f->group, f[-1].group) != 0)
@@ -83,6 +85,20 @@ static bool read_text(const st_json *root, const char *key, char **out, st_error
         return st_fail(error, "%s must be a string", key);
     *out = st_str_copy(text);
     return true;
+}
+
+/* All that follows depends on which kind of device it is. */
+static bool read_backend(st_profile *profile, const st_json *root, st_error *error) {
+    if (!read_text(root, "backend", &profile->backend, error))
+        return false;
+    if (!st_profile_is_of_cpu(profile))
+        return strncmp(profile->backend, "cuda", strlen("cuda")) == 0 ||
+               st_fail(error, "backend is \"%s\"; use cpu, cuda or cuda-sm90", profile->backend);
+    int64_t threads = 0;
+    bool ok = !st_json_get(root, "cpu_threads") ||
+              read_integer(root, "cpu_threads", 1, MOST_SIZE, &threads, error);
+    profile->cpu_threads = (uint32_t)threads;
+    return ok;
 }
 
 static bool read_fields(st_profile *profile, const st_json *root, st_error *error) {
@@ -140,8 +156,8 @@ static bool read_profile(st_profile *profile, const st_json *root, st_error *err
         return st_fail(error, "profile_version is %" PRId64 ", but this stctl reads version %d",
                        version, ST_PROFILE_VERSION);
     return read_text(root, "device", &profile->device, error) &&
-           read_text(root, "backend", &profile->backend, error) &&
-           read_text(root, "dtype", &profile->dtype, error) && read_fields(profile, root, error) &&
+           read_backend(profile, root, error) && read_text(root, "dtype", &profile->dtype, error) &&
+           read_fields(profile, root, error) &&
            read_steps(profile, st_json_get(root, "steps"), error);
 }
 

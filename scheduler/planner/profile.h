@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct {
     char *device, *backend, *dtype;
+    uint32_t cpu_threads; /* of a CPU's, if the config stated them; or 0 */
     st_model_shape model;
     struct {
         uint64_t total_bytes;

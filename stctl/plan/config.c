@@ -1,59 +1,106 @@
-/* A topology as stserve's config file. */
+/* A topology as stserve's config file, and as the commands that start the other nodes' workers. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "stctl/plan/plan.h"
 
+enum { CLUSTER_PORT = 7000 };
+
 typedef struct {
     st_role role;
     const st_worker_kind *kind;
-    uint32_t first_gpu;
+    uint32_t node, first_gpu;
 } placed_worker;
 
-static void write_entry(const st_plan_question *question, placed_worker worker, st_buf *out) {
-    st_buf_printf(out, "    {\"role\": \"%s\", \"devices\": [", st_role_name(worker.role));
-    for (uint32_t rank = 0; rank < st_worker_kind_ranks(worker.kind); rank++) {
-        st_buf_puts(out, rank ? ", " : "");
-        if (st_profile_is_of_cpu(&question->profile))
-            st_buf_puts(out, "\"cpu\"");
-        else
-            st_buf_printf(out, "\"cuda:%u\"", worker.first_gpu + rank);
-    }
-    st_buf_printf(out, "], \"tensor_parallel\": %u, \"pipeline_parallel\": %u}",
-                  worker.kind->tensor_parallel, worker.kind->pipeline_parallel);
-}
+typedef ST_VECTOR(placed_worker) placed_workers;
 
-static void write_command(placed_worker worker, uint32_t node, st_buf *out) {
-    st_buf_printf(out,
-                  "// node %u: stserve worker --join FRONT:7000 --config FILE --role %s "
-                  "--tensor-parallel %u --pipeline-parallel %u --devices ",
-                  node, st_role_name(worker.role), worker.kind->tensor_parallel,
-                  worker.kind->pipeline_parallel);
-    for (uint32_t rank = 0; rank < st_worker_kind_ranks(worker.kind); rank++)
-        st_buf_printf(out, rank ? ",%u" : "%u", worker.first_gpu + rank);
-    st_buf_puts(out, "\n");
-}
-
-/* A config can name only its own machine's devices, so other nodes' workers become commands. */
-static void write_workers(const st_plan_question *question, const st_topology *topology,
-                          st_buf *entries, st_buf *commands) {
+/* In the order of the roles. */
+static placed_workers place(const st_plan_question *question, const st_topology *topology) {
     uint32_t *nodes = st_alloc(question->hardware.gpus, sizeof *nodes);
     uint32_t *firsts = st_alloc(question->hardware.gpus, sizeof *firsts);
-    bool placed = st_topology_place(topology, question->hardware, nodes, firsts);
-    ST_ASSERT(placed);
-    for (int role = 0, index = 0; role < ST_ROLES; role++) {
-        for (uint32_t i = 0; i < topology->pools[role].workers; i++, index++) {
-            placed_worker worker = {(st_role)role, &topology->pools[role].kind, firsts[index]};
-            if (nodes[index] > 0) {
-                write_command(worker, nodes[index], commands);
-                continue;
-            }
-            st_buf_puts(entries, entries->length ? ",\n" : "");
-            write_entry(question, worker, entries);
-        }
-    }
+    bool fits = st_topology_place(topology, question->hardware, nodes, firsts);
+    ST_ASSERT(fits);
+    placed_workers workers = {0};
+    for (int role = 0, index = 0; role < ST_ROLES; role++)
+        for (uint32_t i = 0; i < topology->pools[role].workers; i++, index++)
+            ST_PUSH(&workers, (placed_worker){(st_role)role, &topology->pools[role].kind,
+                                              nodes[index], firsts[index]});
     free(nodes);
     free(firsts);
+    return workers;
+}
+
+static void write_entry(const st_profile *profile, const placed_worker *worker, st_buf *out) {
+    st_buf_printf(out, "    {\"role\": \"%s\", \"devices\": [", st_role_name(worker->role));
+    for (uint32_t rank = 0; rank < st_worker_kind_ranks(worker->kind); rank++) {
+        st_buf_puts(out, rank ? ", " : "");
+        if (st_profile_is_of_cpu(profile))
+            st_buf_puts(out, "\"cpu\"");
+        else
+            st_buf_printf(out, "\"cuda:%u\"", worker->first_gpu + rank);
+    }
+    st_buf_printf(out, "], \"tensor_parallel\": %u, \"pipeline_parallel\": %u}",
+                  worker->kind->tensor_parallel, worker->kind->pipeline_parallel);
+}
+
+/* One line of shell for a node's workers of one role, or nothing if it has none. */
+static void write_loop(const st_profile *profile, placed_workers workers, uint32_t node,
+                       st_role role, st_buf *out) {
+    const st_worker_kind *kind = NULL;
+    for (const placed_worker *w = workers.items; w < workers.items + workers.count; w++) {
+        if (w->node != node || w->role != role)
+            continue;
+        st_buf_puts(out, kind ? "" : "  for d in");
+        kind = w->kind;
+        for (uint32_t rank = 0; rank < st_worker_kind_ranks(kind); rank++)
+            st_buf_printf(out, rank ? ",%u" : " %u", w->first_gpu + rank);
+    }
+    if (!kind)
+        return;
+    st_buf_printf(out, "; do stserve worker --join \"$FRONT\" --config \"$CONFIG\" --role %s %s",
+                  st_role_name(role),
+                  st_profile_is_of_cpu(profile) ? "--device cpu" : "--devices $d");
+    if (st_worker_kind_ranks(kind) > 1)
+        st_buf_printf(out, " --tensor-parallel %u --pipeline-parallel %u", kind->tensor_parallel,
+                      kind->pipeline_parallel);
+    st_buf_puts(out, " & done\n");
+}
+
+/* Nodes in a row that run the same commands are listed together. */
+static void write_nodes(const st_plan_question *question, placed_workers workers, st_buf *out) {
+    uint32_t count = ST_CEIL_DIV(question->hardware.gpus, question->hardware.gpus_per_node);
+    st_buf same = {0};
+    for (uint32_t node = 1, first = 1; node <= count; node++) {
+        st_buf own = {0};
+        for (int role = 0; role < ST_ROLES; role++)
+            write_loop(&question->profile, workers, node, (st_role)role, &own);
+        bool differs = strcmp(st_buf_str(&own).data, st_buf_str(&same).data) != 0;
+        if (differs && same.length > 0 && first + 1 == node)
+            st_buf_printf(out, "On node %u:\n%s", first, same.data);
+        else if (differs && same.length > 0)
+            st_buf_printf(out, "On nodes %u to %u:\n%s", first, node - 1, same.data);
+        first = differs ? node : first;
+        st_buf_free(&same);
+        same = own;
+    }
+    st_buf_free(&same);
+}
+
+void st_plan_write_joining(const st_plan_question *question, const st_topology *topology,
+                           st_buf *out) {
+    placed_workers workers = place(question, topology);
+    st_buf nodes = {0};
+    write_nodes(question, workers, &nodes);
+    if (nodes.length > 0)
+        st_buf_printf(out,
+                      "The config starts the front and node 0's workers. Beside it, run\n"
+                      "  (umask 077; openssl rand -hex 32 > cluster.secret)\n"
+                      "Copy both files to the other nodes. There, set CONFIG to the config's path "
+                      "and FRONT to\nnode 0's HOST:%d.\n%s",
+                      CLUSTER_PORT, nodes.data);
+    st_buf_free(&nodes);
+    free(workers.items);
 }
 
 /* A folder's path would otherwise be taken from wherever the file is. */
@@ -64,32 +111,55 @@ static void write_model(const char *name, st_buf *out) {
     free(path);
 }
 
+/* A config can name only its own machine's devices. */
+static void write_own_workers(const st_plan_question *question, const st_topology *topology,
+                              st_buf *out) {
+    placed_workers workers = place(question, topology);
+    st_buf_puts(out, ",\n  \"workers\": [");
+    for (size_t i = 0, written = 0; i < workers.count; i++) {
+        if (workers.items[i].node > 0)
+            continue;
+        st_buf_puts(out, written++ ? ",\n" : "\n");
+        write_entry(&question->profile, &workers.items[i], out);
+    }
+    st_buf_puts(out, "\n  ],\n");
+    free(workers.items);
+}
+
+/* The config has one number of threads for all workers, which each divides among its ranks. */
+static void write_cpu_settings(const st_profile *profile, const st_topology *topology,
+                               st_buf *out) {
+    st_buf_printf(out, "  \"cache\": {\"blocks\": %u},\n",
+                  (uint32_t)(st_topology_context(topology) / ST_PLANNED_BLOCK_TOKENS));
+    uint32_t ranks = 0;
+    for (const st_worker_pool *pool = topology->pools; pool < topology->pools + ST_ROLES; pool++)
+        ranks = ST_MAX(ranks, pool->workers ? st_worker_kind_ranks(&pool->kind) : 0);
+    if (profile->cpu_threads > 0)
+        st_buf_printf(out, "  \"cpu\": {\"threads\": %u},\n", profile->cpu_threads * ranks);
+}
+
 void st_plan_write_config(const st_plan_question *question, const st_topology *topology,
                           st_buf *out) {
     const st_profile *profile = &question->profile;
     const st_workload_options *objectives = &question->workload.options;
-    st_buf entries = {0}, commands = {0};
-    write_workers(question, topology, &entries, &commands);
-    if (commands.length > 0)
-        st_buf_printf(
-            out,
-            "// This file starts the front and the workers of node 0. Write a secret to "
-            "cluster.secret\n// beside it, copy both to the other nodes, and there run:\n%s",
-            commands.data);
+    st_buf joining = {0};
+    st_plan_write_joining(question, topology, &joining);
+    if (joining.length > 0)
+        st_buf_printf(out, "/*\n%s*/\n", joining.data);
     st_buf_puts(out, "{\n  \"model\": ");
     write_model(question->model_name, out);
-    st_buf_printf(out, ",\n  \"workers\": [\n%s\n  ],\n", st_buf_str(&entries).data);
-    if (commands.length > 0)
-        st_buf_puts(out, "  \"cluster\": {\"listen\": \"0.0.0.0:7000\", \"secret_file\": "
-                         "\"cluster.secret\"},\n");
+    write_own_workers(question, topology, out);
+    if (joining.length > 0)
+        st_buf_printf(out,
+                      "  \"cluster\": {\"listen\": \"0.0.0.0:%d\", \"secret_file\": "
+                      "\"cluster.secret\"},\n",
+                      CLUSTER_PORT);
     if (st_profile_is_of_cpu(profile))
-        st_buf_printf(out, "  \"cache\": {\"blocks\": %u},\n",
-                      (uint32_t)(st_topology_context(topology) / ST_PLANNED_BLOCK_TOKENS));
+        write_cpu_settings(profile, topology, out);
     st_buf_printf(out,
                   "  \"batch\": {\"rows\": %u, \"sequences\": %u},\n"
                   "  \"slo\": {\"ttft_ms\": %.9g, \"tpot_ms\": %.9g}\n}\n",
                   profile->batch.rows, profile->batch.sequences, objectives->ttft_s * 1e3,
                   objectives->tpot_s * 1e3);
-    st_buf_free(&entries);
-    st_buf_free(&commands);
+    st_buf_free(&joining);
 }

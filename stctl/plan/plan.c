@@ -122,6 +122,22 @@ static bool answer_question(st_plan_question *question, const st_arguments *give
     return ok;
 }
 
+static bool write_config(const st_plan_question *question, const st_topology *topology,
+                         const char *path, bool explains, st_error *error) {
+    st_buf text = {0};
+    st_plan_write_config(question, topology, &text);
+    bool written = st_output_file_write(path, st_buf_str(&text), error);
+    st_buf_clear(&text);
+    st_buf_puts(&text, "\nWrote the config of ");
+    st_plan_write_layout(topology, &text);
+    st_buf_printf(&text, " to %s, for `stserve --config`.\n", path);
+    st_plan_write_joining(question, topology, &text);
+    if (written && explains)
+        st_output_text(stdout, st_buf_str(&text));
+    st_buf_free(&text);
+    return written;
+}
+
 static bool publish(const st_plan_question *question, const st_plan_answer *answer,
                     const st_invocation *invocation, st_error *error) {
     st_buf text = {0};
@@ -132,12 +148,8 @@ static bool publish(const st_plan_question *question, const st_plan_answer *answ
         return st_fail(error, "no layout brings 90%% of these requests within the objectives, even "
                               "at a low rate; raise --ttft-ms or --tpot-ms, or set --max-context");
     const char *path = st_arguments_last(invocation->arguments, OUTPUT);
-    if (!path)
-        return true;
-    st_plan_write_config(question, &answer->rows.items[0].topology, &text);
-    bool written = st_output_file_write(path, st_buf_str(&text), error);
-    st_buf_free(&text);
-    return written;
+    return !path ||
+           write_config(question, &answer->rows.items[0].topology, path, !invocation->json, error);
 }
 
 static st_exit run(const st_invocation *invocation, st_error *error) {

@@ -47,5 +47,8 @@ void st_plan_write_json(const st_plan_question *question, const st_plan_answer *
                         st_buf *out);
 
 /* config.c */
+/* How to start the workers that the config cannot; nothing if all are on one node. */
+void st_plan_write_joining(const st_plan_question *question, const st_topology *topology,
+                           st_buf *out);
 void st_plan_write_config(const st_plan_question *question, const st_topology *topology,
                           st_buf *out);

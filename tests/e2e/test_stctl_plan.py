@@ -114,8 +114,27 @@ def test_a_model_that_fills_a_gpu_is_divided_within_nodes(plan, tmp_path):
     assert [w["devices"] for w in checked(tmp_path / "out.json")["workers"]] == [
         ["cuda:0", "cuda:1"]
     ]
-    assert (tmp_path / "out.json").read_text().count("node 1: stserve worker --join") == 1
+    assert (tmp_path / "out.json").read_text().count("stserve worker --join") == 1
     assert "leaves no KV cache" in plan(f"{flags} 1", num_hidden_layers=64).stderr
+
+
+def test_other_nodes_get_one_command_for_each_run_of_like_nodes(plan, tmp_path):
+    flags = (
+        f"{SMALL} --requests 5 --gpus 20 --gpus-per-node 4 --rate 1 --output {tmp_path}/out.json"
+    )
+    text = plan(f"{flags} --layout prefill:7:tp2,decode:5").stdout
+    join = 'do stserve worker --join "$FRONT" --config "$CONFIG" --role'
+    prefill = f"{join} prefill --devices $d --tensor-parallel 2 --pipeline-parallel 1 & done"
+    decode = f"{join} decode --devices $d & done"
+    assert text[text.index("On nodes") :].splitlines() == [
+        "On nodes 1 to 2:",
+        f"  for d in 0,1 2,3; {prefill}",
+        "On node 3:",
+        f"  for d in 0,1; {prefill}",
+        f"  for d in 2 3; {decode}",
+        "On node 4:",
+        f"  for d in 0 1 2; {decode}",
+    ]
 
 
 def test_objectives_that_nothing_meets_write_no_config(plan, tmp_path):
@@ -134,6 +153,7 @@ def test_objectives_that_nothing_meets_write_no_config(plan, tmp_path):
         ("--gpus 2 --layout prefill:2", {}, "go together"),
         ("--gpus 2 --layout both:1,", {}, "write a layout as"),
         ("--gpus 2", {"profile_version": 2}, "reads version 1"),
+        ("--gpus 2", {"backend": "CPU"}, "use cpu, cuda"),
         ("--gpus 2", {"steps": [step(1, 0)]}, "some with prefill"),
         ("--gpus 2", {"steps": [step(0, 0)]}, "steps[0]: rows must be"),
         ("--gpus 2", {"batch": None}, "batch: rows must be"),
@@ -146,6 +166,7 @@ def test_a_bad_question_is_refused(plan, flags, change, message):
 
 def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_model, tmp_path):
     bounds = ("--set", "batch.rows=16", "--set", "batch.sequences=4", "--device", "cpu")
+    bounds += ("--set", "cpu.threads=1")
     written = run_stserve("--model", str(tiny_model), "--profile", *bounds)
     assert written.returncode == 0, written.stderr
     steps = json.loads(written.stdout)["steps"]
@@ -156,6 +177,7 @@ def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_mode
     flags += "--prompt-tokens 20 --output-tokens 4 --ttft-ms 60000 --tpot-ms 60000 "
     flags += f"--layout prefill:1,decode:1 --output {tmp_path}/out.json"
     assert "every rate held" in run_stctl("plan", *flags.split()).stdout
+    assert checked(tmp_path / "out.json")["cpu"]["threads"] == 1
     with Server(tiny_model, config=json.loads((tmp_path / "out.json").read_text())) as server:
         assert server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]["decode"] == "w1"
 
