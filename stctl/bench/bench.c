@@ -53,6 +53,7 @@ typedef struct {
     const st_arguments *given;
     st_client client; /* the invocation's, with a URL of its own */
     st_bench_dialect dialect;
+    char *served; /* the model that stserve says it has */
     st_json *extra_fields;
     st_workload workload;
     st_levels concurrencies;
@@ -142,8 +143,13 @@ static bool prepare_workload(bench *b, st_workload_options options, st_error *er
                           "stretch; raise --requests, or use --arrivals poisson");
 }
 
-static bool ignore_reply(void *context, const st_json *object, st_str text, st_error *error) {
-    (void)context, (void)object, (void)text, (void)error;
+static bool take_status(void *context, const st_json *object, st_str text, st_error *error) {
+    (void)text;
+    st_str name;
+    if (!st_json_string(st_json_get(object, "model"), &name) || !st_json_get(object, "workers"))
+        return st_fail(error, "it is not stserve");
+    free(*(char **)context);
+    *(char **)context = st_str_copy(name);
     return true;
 }
 
@@ -159,9 +165,9 @@ static bool take_model(void *context, const st_json *object, st_str text, st_err
 static st_exit choose_dialect(bench *b, st_error *error) {
     st_bench_dialect *dialect = &b->dialect;
     st_exit outcome = ST_EXIT_FAILED;
+    st_call status = {.path = "/admin/status", .on_reply = take_status, .context = &b->served};
     if (dialect->api == ST_API_COUNT && !has(b, MODEL))
-        outcome = st_client_call(
-            &b->client, &(st_call){.path = "/admin/status", .on_reply = ignore_reply}, error);
+        outcome = st_client_call(&b->client, &status, error);
     if (outcome == ST_EXIT_UNREACHABLE)
         return outcome;
     if (dialect->api == ST_API_COUNT)
@@ -176,6 +182,7 @@ static st_exit choose_dialect(bench *b, st_error *error) {
         if (outcome != ST_EXIT_OK)
             return outcome;
     }
+    b->report.model = dialect->model ? dialect->model : b->served;
     st_bench_dialect_finish(dialect, b->extra_fields);
     return ST_EXIT_OK;
 }
@@ -305,7 +312,7 @@ static st_exit run(const st_invocation *invocation, st_error *error) {
                                .timeout_s = USUAL_TIMEOUT_S,
                                .progress = isatty(STDERR_FILENO),
                                .interrupted = &interrupted};
-    b.report = (st_bench_report){b.client.url, &b.dialect, &b.workload, .goodput = NAN};
+    b.report = (st_bench_report){b.client.url, NULL, &b.dialect, &b.workload, .goodput = NAN};
     st_workload_options options;
     st_exit outcome = ST_EXIT_USAGE;
     if (read_flags(&b, &options, error) && prepare_workload(&b, options, error))
@@ -317,6 +324,7 @@ static st_exit run(const st_invocation *invocation, st_error *error) {
     st_json_free(b.extra_fields);
     st_buf_free(&b.dialect.fields);
     free(b.dialect.model);
+    free(b.served);
     free(b.client.url);
     return outcome;
 }

@@ -2,14 +2,19 @@
 
 #include <math.h>
 
-enum { WIDTH = 520, HEIGHT = 300, LEFT = 78, RIGHT = 500, TOP = 18, BOTTOM = 252, TICKS = 5 };
+enum { WIDTH = 520, HEIGHT = 300, LEFT = 78, RIGHT = 500, TOP = 18, BOTTOM = 252, TICKS = 7 };
 static const double THICKEST_BAR = 36;
 
-st_axis st_axis_linear(const char *title, double most) {
+st_axis st_axis_linear(const char *title, double least, double most) {
+    least = least < most ? least : 0;
     most = most > 0 ? most : 1;
-    double unit = pow(10, floor(log10(most / TICKS))), steps = most / TICKS / unit;
+    double rough = (most - least) / TICKS, unit = pow(10, floor(log10(rough))),
+           steps = rough / unit;
     double step = unit * (steps <= 1 ? 1 : steps <= 2 ? 2 : steps <= 5 ? 5 : 10);
-    return (st_axis){.most = ceil(most / step) * step, .step = step, .title = title};
+    return (st_axis){.least = floor(least / step) * step,
+                     .most = ceil(most / step) * step,
+                     .step = step,
+                     .title = title};
 }
 
 st_axis st_axis_logarithmic(const char *title, double least, double most) {
@@ -83,13 +88,14 @@ void st_chart_begin(const st_chart *chart, const char *title) {
 }
 
 void st_chart_line(const st_chart *chart, const st_point *points, size_t count, const char *colour,
-                   bool dots) {
-    st_buf_printf(chart->out, "<polyline stroke=\"%s\" points=\"", colour);
+                   st_line_style style) {
+    st_buf_printf(chart->out, "<polyline%s stroke=\"%s\" points=\"",
+                  style == ST_LINE_BAND ? " class=\"band\"" : "", colour);
     for (size_t i = 0; i < count; i++)
         st_buf_printf(chart->out, "%.1f,%.1f ", left_of(chart, points[i].x),
                       top_of(chart, points[i].y));
     st_buf_puts(chart->out, "\"/>");
-    for (size_t i = 0; dots && i < count; i++)
+    for (size_t i = 0; style == ST_LINE_DOTTED && i < count; i++)
         st_buf_printf(chart->out,
                       "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"3.5\" fill=\"%s\">"
                       "<title>%.4g: %.4g</title></circle>",

@@ -9,8 +9,8 @@ typedef struct {
     const char *title;
 } st_axis;
 
-/* From 0, or in powers of ten, to round bounds that take the values in. */
-st_axis st_axis_linear(const char *title, double most);
+/* Both have round bounds that take the values in. */
+st_axis st_axis_linear(const char *title, double least, double most);
 st_axis st_axis_logarithmic(const char *title, double least, double most);
 
 typedef struct {
@@ -23,8 +23,11 @@ typedef struct {
 } st_point;
 
 void st_chart_begin(const st_chart *chart, const char *title);
+/* A dotted line stays visible on top of a band that has the same points. */
+typedef enum { ST_LINE_PLAIN, ST_LINE_DOTTED, ST_LINE_BAND } st_line_style;
+
 void st_chart_line(const st_chart *chart, const st_point *points, size_t count, const char *colour,
-                   bool dots);
+                   st_line_style style);
 /* A dashed line across the chart, at a value of x or else of y. */
 void st_chart_rule(const st_chart *chart, bool of_x, double value, const char *label);
 void st_chart_bar(const st_chart *chart, size_t row, double from, double to, const char *colour);

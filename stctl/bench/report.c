@@ -7,6 +7,8 @@
 
 /* Past these, the generator may be what was measured. */
 static const double BUSY_CPU_SHARE = 0.9, LATE_SEND_S = 0.05;
+/* A goodput this far above the rate of replies was held only while a queue filled. */
+static const double UNSUSTAINED = 1.25;
 
 static void write_number(st_buf *out, const char *before, double value, int decimals) {
     st_buf_puts(out, before);
@@ -85,7 +87,7 @@ static void write_run(st_buf *out, const st_summary *run, bool token_times) {
 void st_bench_write_json(const st_bench_report *report, bool token_times, st_buf *out) {
     write_string(out, "{\"version\":\"" ST_VERSION "\",\"url\":", report->url);
     write_string(out, ",\"api\":", ST_API_NAMES[report->dialect->api]);
-    write_string(out, ",\"model\":", report->dialect->model);
+    write_string(out, ",\"model\":", report->model);
     st_buf_puts(out, ",\"workload\":");
     st_workload_write_json(report->workload, out);
     write_number(out, ",\"goodput_per_s\":", report->goodput, 6);
@@ -116,6 +118,17 @@ static void write_run_findings(st_buf *out, const st_summary *run) {
                       name, run->load.cpu_share * 100, run->load.latest_send_s * 1e3);
 }
 
+static void warn_of_short_runs(const st_bench_report *report, st_buf *out) {
+    double most = 0;
+    for (size_t i = 0; i < report->runs.count; i++)
+        most = fmax(most, report->runs.items[i].completed / report->runs.items[i].duration_s);
+    if (isfinite(report->goodput) && report->goodput > most * UNSUSTAINED)
+        st_buf_printf(out,
+                      "No run completed more than %.3g requests/s, so these runs were too short to "
+                      "show a rate that lasts; raise --requests.\n",
+                      most);
+}
+
 void st_bench_write_findings(const st_bench_report *report, st_buf *out) {
     if (isinf(report->goodput))
         st_buf_puts(out, "Every rate held; raise --requests to find the goodput.\n");
@@ -126,6 +139,7 @@ void st_bench_write_findings(const st_bench_report *report, st_buf *out) {
                       report->goodput);
     else if (report->goodput == 0)
         st_buf_puts(out, "Goodput: 0. At no rate tried did 90% meet the objectives.\n");
+    warn_of_short_runs(report, out);
     for (size_t i = 0; i < report->runs.count; i++)
         write_run_findings(out, &report->runs.items[i]);
 }

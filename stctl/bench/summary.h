@@ -34,6 +34,7 @@ bool st_summary_holds(const st_summary *summary);
 /* All the runs of one command. */
 typedef struct {
     const char *url;
+    const char *model; /* or NULL */
     const st_bench_dialect *dialect;
     const st_workload *workload;
     ST_VECTOR(st_summary) runs;

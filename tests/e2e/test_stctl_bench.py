@@ -300,3 +300,10 @@ def test_goodput_is_the_highest_rate_that_held_and_the_report_shows_it(scripted,
     for expected in ("Goodput: 1120 requests/s", "status 500: <script>"):
         assert expected in shown.text
     assert "Goodput: 1120 requests/s" in result.stdout
+
+
+def test_a_goodput_above_the_rate_of_replies_is_called_too_short(scripted):
+    # The first run holds, and takes 50 ms or more. In each later one, a request is cut short.
+    scripted.script = lambda i, body: [text()] if i > 1 and i % 2 else [0.05, *plain(i, body)]
+    flags = ("--goodput", "--rate", 1000, "--ttft-ms", 60000, "--requests", 2)
+    assert "too short to show a rate that lasts" in attempt(scripted, *SMALL, *flags).stdout
