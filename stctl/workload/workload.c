@@ -180,10 +180,10 @@ void st_workload_free(st_workload *workload) {
 }
 
 double st_workload_own_rate(const st_workload *workload) {
-    if (workload->options.arrivals != ST_ARRIVALS_RECORDED)
-        return 1;
     double span_s = workload->requests[workload->count - 1].arrival;
-    return span_s > 0 ? (workload->count - 1) / span_s : 0;
+    if (span_s > 0)
+        return (workload->count - 1) / span_s;
+    return workload->options.arrivals == ST_ARRIVALS_RECORDED ? 0 : 1;
 }
 
 double st_workload_start_s(const st_workload *workload, uint32_t index, double rate) {

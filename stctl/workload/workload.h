@@ -7,7 +7,7 @@
 
 typedef struct {
     const st_trace_entry *entry;
-    double arrival; /* in seconds if recorded, and otherwise at one request a second */
+    double arrival; /* in seconds if recorded, and otherwise at about one request a second */
     uint32_t lap;   /* how often a trace that is taken in order has been used up before it */
 } st_work;
 
@@ -30,7 +30,7 @@ void st_workload_free(st_workload *workload);
 
 /* The mean rate of `arrival`, which is 0 if all come at once. */
 double st_workload_own_rate(const st_workload *workload);
-/* When a request is due at this rate; 0 keeps recorded times. */
+/* When a request is due if the run's mean rate is exactly this; 0 keeps recorded times. */
 double st_workload_start_s(const st_workload *workload, uint32_t index, double rate);
 
 /* Makes up a prompt of ids below `vocabulary`. Two share a prefix only where the trace says so, and

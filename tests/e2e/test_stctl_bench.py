@@ -157,7 +157,7 @@ def test_arrivals_have_the_rate_and_the_burstiness_asked_for(deviation):
         target = SimpleNamespace(url=f"http://127.0.0.1:{refusing.getsockname()[1]}")
         (run,) = json.loads(attempt(target, *SMALL, *flags).stdout)["runs"]
     gaps = np.diff([timeline["start_s"] for timeline in run["timelines"]])
-    assert gaps.mean() == pytest.approx(1 / 5000, rel=3 * deviation / np.sqrt(500))
+    assert gaps.mean() == pytest.approx(1 / 5000, rel=1e-4)
     assert gaps.std() / gaps.mean() == pytest.approx(deviation, rel=0.2)
 
 
