@@ -9,7 +9,7 @@ typedef struct {
     st_grammar *grammar;
     st_error *error;
     int64_t budget;
-    st_interner regexes; /* least length and pattern, numbered as the grammar's */
+    st_interner regexes; /* least length and patterns, numbered as the grammar's */
     st_str name;         /* of the schema being compiled */
     const st_json *root; /* of that schema */
 } st_compiler;

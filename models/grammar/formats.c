@@ -19,6 +19,7 @@
 #define HEX "[0-9a-fA-F]"
 #define GROUP HEX "{1,4}"
 #define SOME_GROUPS(more) "(" GROUP "(:" GROUP "){0," #more "})?"
+#define UUID(version) "^" HEX "{8}-" HEX "{4}-" #version HEX "{3}-[89abAB]" HEX "{3}-" HEX "{12}$"
 #define URL_CHARACTER "([\\w.~!$&'()*+,;=:@/?-]|%" HEX HEX ")"
 
 const char *st_regex_for_format(st_str format) {
@@ -35,7 +36,13 @@ const char *st_regex_for_format(st_str format) {
         {"ipv6", "^(" GROUP "(:" GROUP "){7}|" SOME_GROUPS(3) "::" SOME_GROUPS(2) ")$"},
         {"uri", "^https?://" HOST "(:[1-9]\\d{0,3})?(/" URL_CHARACTER "*)?$"},
         {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$"},
-        {"uuid4", "^" HEX "{8}-" HEX "{4}-4" HEX "{3}-[89abAB]" HEX "{3}-" HEX "{12}$"},
+        {"uuid1", UUID(1)},
+        {"uuid3", UUID(3)},
+        {"uuid4", UUID(4)},
+        {"uuid5", UUID(5)},
+        {"uuid6", UUID(6)},
+        {"uuid7", UUID(7)},
+        {"uuid8", UUID(8)},
         /* These say how a string is used, and any string will do. */
         {"binary", ""},
         {"password", ""},

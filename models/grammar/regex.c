@@ -9,6 +9,7 @@
 #include "models/grammar/regex_parse.h"
 
 enum { MAX_PLACES = 1 << 14, MAX_STATES = 1 << 12, FIRST_HALF = 0xD800, PAST_HALVES = 0xE000 };
+enum { TABLE_WORK = 8 }; /* for each entry of `soonest`, which keeps it within 4 MiB */
 
 #define NEVER UINT32_MAX
 
@@ -22,9 +23,11 @@ struct st_regex {
     uint32_t surrogates;    /* their class, which is in no string */
 };
 
-/* A set, an anchor, or a fork with no term. Place 0 is the end of a match. */
+/* A set, an anchor, or a fork with no term. The first places are the ends of the conditions'
+ * matches, in their order, and lead to themselves. */
 typedef struct {
     uint32_t term, next, other;
+    uint32_t condition;
 } place;
 
 typedef ST_VECTOR(uint32_t) place_list;
@@ -34,7 +37,9 @@ typedef struct {
     st_regex_tree tree;
     int64_t *budget;
     ST_VECTOR(place) places;
-    uint32_t start;
+    uint32_t starts[ST_MAX_CONDITIONS];
+    uint32_t condition;           /* that is being laid out */
+    uint32_t demanded, forbidden; /* a bit for each condition that must match, or must not */
     uint32_t *visits, visit;
     place_list pending, reached;
     st_interner states; /* each is whether it is the first, then its sorted places */
@@ -46,7 +51,7 @@ static bool spend(builder *b, size_t work) {
 }
 
 static uint32_t add_place(builder *b, uint32_t term, uint32_t next, uint32_t other) {
-    ST_PUSH(&b->places, (place){term, next, other});
+    ST_PUSH(&b->places, (place){term, next, other, b->condition});
     return (uint32_t)b->places.count - 1;
 }
 
@@ -127,9 +132,14 @@ static void find_classes(st_regex *regex, const st_regex_tree *tree) {
         regex->ascii_classes[i] = (uint16_t)search_class(regex, i);
 }
 
+static bool is_end(const builder *b, uint32_t index) {
+    return index < b->tree.condition_count;
+}
+
 /* Follows forks and anchors from the pending places, and lists those that wait for a character or
- * for the end. True if a match has ended. */
-static bool follow(builder *b, bool at_start, bool at_end) {
+ * for the end. Returns a bit for each condition that has matched. */
+static uint32_t follow(builder *b, bool at_start, bool at_end) {
+    uint32_t matched = 0;
     b->visit++;
     while (b->pending.count > 0) {
         uint32_t index = b->pending.items[--b->pending.count];
@@ -139,31 +149,45 @@ static bool follow(builder *b, bool at_start, bool at_end) {
         spend(b, 4);
         place here = b->places.items[index];
         st_term_kind kind = b->tree.terms.items[here.term].kind;
-        if (index > 0 && !here.term)
+        matched |= is_end(b, index) ? 1U << index : 0;
+        if (!is_end(b, index) && !here.term)
             ST_PUSH(&b->pending, here.other);
-        if (index > 0 &&
+        if (!is_end(b, index) &&
             (!here.term || (kind == ST_TERM_BEGIN && at_start) || (kind == ST_TERM_END && at_end)))
             ST_PUSH(&b->pending, here.next);
         else if (kind != ST_TERM_BEGIN)
             ST_PUSH(&b->reached, index);
     }
-    return b->visits[0] == b->visit;
+    return matched;
+}
+
+/* Fewer places make fewer states: a condition that has matched needs only its end, and a string
+ * that can no longer fit needs none. */
+static void prune_reached(builder *b, uint32_t matched) {
+    size_t kept = 1;
+    uint32_t alive = 0;
+    for (size_t i = 1; i < b->reached.count; i++) {
+        uint32_t index = b->reached.items[i], bit = 1U << b->places.items[index].condition;
+        alive |= bit;
+        if (is_end(b, index) || !(matched & bit))
+            b->reached.items[kept++] = index;
+    }
+    b->reached.count = matched & b->forbidden || b->demanded & ~alive ? 1 : kept;
 }
 
 /* The state for the pending places, and for a match that begins here. */
 static uint16_t state_of_pending(builder *b, bool at_start) {
     b->reached.count = 0;
     ST_PUSH(&b->reached, at_start);
-    ST_PUSH(&b->pending, b->start);
-    bool matched = follow(b, at_start, false);
-    if (matched) {
-        b->reached.count = 0;
-        ST_PUSH(&b->reached, false);
-        ST_PUSH(&b->reached, 0);
-    }
+    for (uint32_t i = 0; i < b->tree.condition_count; i++)
+        ST_PUSH(&b->pending, b->starts[i]);
+    uint32_t matched = follow(b, at_start, false);
+    prune_reached(b, matched);
+    bool settled = matched == b->demanded && !b->forbidden;
+    b->reached.items[0] = at_start && !settled;
     qsort(b->reached.items + 1, b->reached.count - 1, sizeof(uint32_t), compare_numbers);
     uint32_t state = st_intern(&b->states, b->reached.items, b->reached.count * sizeof(uint32_t));
-    if (matched)
+    if (settled)
         b->regex->matched_state = state;
     return (uint16_t)state;
 }
@@ -187,7 +211,7 @@ static bool explore(builder *b, uint32_t state) {
     for (size_t c = 0; c < regex->class_starts.count && spend(b, 4); c++) {
         for (size_t i = 1; i < count; i++) {
             place here = b->places.items[words[i]];
-            if (words[i] == 0 ||
+            if (is_end(b, words[i]) ||
                 set_has(b, &b->tree.terms.items[here.term], regex->class_starts.items[c]))
                 ST_PUSH(&b->pending, here.next);
         }
@@ -196,7 +220,7 @@ static bool explore(builder *b, uint32_t state) {
     }
     for (size_t i = 1; i < count; i++)
         ST_PUSH(&b->pending, words[i]);
-    bool ends = follow(b, words[0], true);
+    bool ends = follow(b, words[0], true) == b->demanded;
     free(words);
     return ends;
 }
@@ -224,7 +248,7 @@ static bool measure_distances(builder *b, uint32_t least) {
             regex->soonest[state] = ST_MIN(regex->soonest[state], distance);
         }
     }
-    if (!spend(b, pass * least))
+    if (!spend(b, (pass + TABLE_WORK * states) * least))
         return false;
     uint32_t *table = st_alloc(((size_t)least + 1) * states, sizeof *table);
     memcpy(table, regex->soonest, states * sizeof *table);
@@ -236,10 +260,19 @@ static bool measure_distances(builder *b, uint32_t least) {
     return true;
 }
 
+static void lay_out_conditions(builder *b) {
+    for (b->condition = 0; b->condition < b->tree.condition_count; b->condition++)
+        add_place(b, 0, b->condition, 0);
+    for (b->condition = 0; b->condition < b->tree.condition_count; b->condition++) {
+        st_condition condition = b->tree.conditions[b->condition];
+        *(condition.negated ? &b->forbidden : &b->demanded) |= 1U << b->condition;
+        b->starts[b->condition] = lay_out(b, condition.term, b->condition);
+    }
+}
+
 static bool build(builder *b, uint32_t least) {
     st_regex *regex = b->regex;
-    add_place(b, 0, 0, 0);
-    b->start = lay_out(b, b->tree.root, 0);
+    lay_out_conditions(b);
     if (!spend(b, 8 * (b->tree.terms.count + b->tree.ranges.count) + MAX_STATES / 8))
         return false;
     find_classes(regex, &b->tree);
@@ -255,13 +288,17 @@ static bool build(builder *b, uint32_t least) {
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the builder spends it */
-st_regex *st_regex_compile(st_str pattern, uint32_t least, int64_t *budget, st_error *error) {
+st_regex *st_regex_compile(st_regex_spec spec, int64_t *budget, uint32_t *blamed, st_error *error) {
     builder b = {.regex = st_alloc(1, sizeof(st_regex)), .budget = budget};
     b.regex->matched_state = NEVER;
-    bool built = st_regex_parse(&b.tree, pattern, error) &&
-                 (build(&b, least) ||
-                  st_fail(error, "is too complex to enforce; anchor it with ^ and $, and use "
-                                 "fewer or smaller repeats"));
+    bool built = true;
+    for (uint32_t i = 0; built && i < spec.count; i++) {
+        *blamed = i;
+        built = st_regex_parse(&b.tree, spec.patterns[i], error);
+    }
+    built = built && (build(&b, spec.least) ||
+                      st_fail(error, "is too complex to enforce; anchor it with ^ and $, and use "
+                                     "fewer or smaller repeats"));
     st_regex_tree_free(&b.tree);
     st_interner_free(&b.states);
     free(b.places.items);

@@ -1,5 +1,5 @@
-/* A schema's `pattern`, as a deterministic automaton over code points that starts in state 0. As in
- * JSON Schema, it may match anywhere in a string unless it is anchored. */
+/* The patterns that a string must fit, as one deterministic automaton over code points that starts
+ * in state 0. As in JSON Schema, each may match anywhere in the string unless it is anchored. */
 #pragma once
 
 #include "base/text.h"
@@ -12,9 +12,15 @@ typedef struct {
 
 typedef struct st_regex st_regex;
 
-/* No question below may have a greater `least`. It takes what it does from `budget`, and fails if
- * that runs out. */
-st_regex *st_regex_compile(st_str pattern, uint32_t least, int64_t *budget, st_error *error);
+typedef struct {
+    const st_str *patterns;
+    uint32_t count; /* at least 1 */
+    uint32_t least; /* no question below may have a greater one */
+} st_regex_spec;
+
+/* It takes what it does from `budget`, and fails if that runs out. The error is then about the
+ * pattern at `*blamed`. */
+st_regex *st_regex_compile(st_regex_spec spec, int64_t *budget, uint32_t *blamed, st_error *error);
 void st_regex_free(st_regex *regex);
 
 uint16_t st_regex_take(const st_regex *regex, uint16_t state, uint32_t code_point);

@@ -13,6 +13,7 @@ typedef struct {
     st_regex_tree *tree;
     st_str rest;
     uint32_t nesting;
+    bool negated;        /* this must not match, so it takes in all that any engine would */
     const char *problem; /* the first; once it is set, no text is left */
 } parser;
 
@@ -108,7 +109,7 @@ static void add_shorthand(parser *p, uint32_t letter, bool in_negated_class) {
     size_t first = p->tree->ranges.count;
     for (size_t i = 0; i < ST_COUNT(RANGES); i++)
         if (RANGES[i].letter == (char)(letter | 0x20) &&
-            (!RANGES[i].disputed || capital != in_negated_class))
+            (!RANGES[i].disputed || (capital != in_negated_class) != p->negated))
             add_range(p, RANGES[i].range.low, RANGES[i].range.high);
     settle_ranges(p, first, capital);
 }
@@ -170,13 +171,30 @@ static uint32_t parse_group(parser *p) {
         while (!p->problem && !eat(p, ">"))
             next_character(p);
     } else if (!eat(p, "?:") && sees(p, "?")) {
-        return refuse(p, "a look-around or a flag");
+        return refuse(p,
+                      "a flag, or a look-around other than a look-ahead right after its opening ^");
     }
     if (++p->nesting > MAX_NESTING)
         return refuse(p, "groups nested too deeply");
     uint32_t inner = parse_choice(p);
     p->nesting--;
     return eat(p, ")") ? inner : refuse(p, "a ( that is never closed");
+}
+
+static uint32_t add_pair(parser *p, uint32_t first, uint32_t second) {
+    p->tree->terms.items[second].previous = first;
+    return add_term(p, (st_term){.kind = ST_TERM_SEQUENCE, .last_child = second});
+}
+
+/* In some engines $ also matches before a last newline. */
+static uint32_t add_end(parser *p) {
+    uint32_t end = add_term(p, (st_term){.kind = ST_TERM_END});
+    if (!p->negated)
+        return end;
+    size_t first = p->tree->ranges.count;
+    add_range(p, '\n', '\n');
+    st_term newline = {.kind = ST_TERM_REPEAT, .last_child = add_set(p, first, false), .most = 1};
+    return add_pair(p, add_term(p, newline), end);
 }
 
 static uint32_t parse_atom(parser *p) {
@@ -188,13 +206,15 @@ static uint32_t parse_atom(parser *p) {
     if (eat(p, "^"))
         return add_term(p, (st_term){.kind = ST_TERM_BEGIN});
     if (eat(p, "$"))
-        return add_term(p, (st_term){.kind = ST_TERM_END});
+        return add_end(p);
     if (sees(p, "*") || sees(p, "+") || sees(p, "?") || sees(p, "{"))
         return refuse(p, "a repeat of nothing");
     if (eat(p, ".")) {
         add_range(p, '\n', '\n');
-        add_range(p, '\r', '\r');
-        add_range(p, 0x2028, 0x2029);
+        if (!p->negated) {
+            add_range(p, '\r', '\r');
+            add_range(p, 0x2028, 0x2029);
+        }
         return add_set(p, first, true);
     }
     uint32_t character = parse_character(p, false);
@@ -248,13 +268,37 @@ static uint32_t parse_choice(parser *p) {
 }
 /* NOLINTEND(misc-no-recursion) */
 
+static void add_condition(parser *p, uint32_t term) {
+    st_regex_tree *tree = p->tree;
+    if (tree->condition_count == ST_MAX_CONDITIONS)
+        refuse(p, "too many look-aheads, or other patterns beside it");
+    else
+        tree->conditions[tree->condition_count++] = (st_condition){term, p->negated};
+}
+
+static uint32_t anchored(parser *p, uint32_t term) {
+    return add_pair(p, add_term(p, (st_term){.kind = ST_TERM_BEGIN}), term);
+}
+
+/* At the start of the string, a look-ahead is just another pattern that it must fit, or must not.
+ */
+static uint32_t parse_after_look_aheads(parser *p) {
+    while ((p->negated = eat(p, "(?!")) || eat(p, "(?="))
+        add_condition(p, anchored(p, parse_group(p)));
+    uint32_t rest = parse_choice(p);
+    const st_term *terms = p->tree->terms.items;
+    if (terms[terms[rest].last_child].previous)
+        return refuse(p, "a look-ahead in only one of its alternatives");
+    return anchored(p, rest);
+}
+
 bool st_regex_parse(st_regex_tree *tree, st_str pattern, st_error *error) {
-    *tree = (st_regex_tree){0};
     if (pattern.length > MAX_PATTERN_BYTES)
         return st_fail(error, "is longer than %d bytes; shorten it", MAX_PATTERN_BYTES);
     parser p = {.tree = tree, .rest = pattern};
     add_term(&p, (st_term){0});
-    tree->root = parse_choice(&p);
+    bool looks_ahead = (sees(&p, "^(?=") || sees(&p, "^(?!")) && eat(&p, "^");
+    add_condition(&p, looks_ahead ? parse_after_look_aheads(&p) : parse_choice(&p));
     if (p.rest.length > 0)
         refuse(&p, "a ) that was never opened");
     return !p.problem || st_fail(error, "has %s, which cannot be enforced; rewrite it", p.problem);

@@ -26,9 +26,16 @@ void st_rules_counts(const st_value_rules *rules, st_keyword least_key, uint32_t
     }
 }
 
+/* The distinct patterns that a string must fit, and the keywords that they come from. */
+typedef struct {
+    st_str texts[2 * ST_MAX_CLAUSES];
+    const st_json *sources[2 * ST_MAX_CLAUSES];
+    uint32_t count;
+} pattern_list;
+
 /* Keeps the pattern that a `pattern` or a `format` stands for, unless any string matches it. */
 static bool note_pattern(st_compiler *compiler, const st_json *value, bool is_format,
-                         const st_json **source, st_str *pattern) {
+                         pattern_list *patterns) {
     st_str text = {0};
     if (!st_json_string(value, &text))
         return true;
@@ -39,45 +46,46 @@ static bool note_pattern(st_compiler *compiler, const st_json *value, bool is_fo
                                   "date-time, duration, email, hostname, ipv4, ipv6, uri or uuid",
                                   MAX_SHOWN, text.data);
     text = is_format ? st_str_from(known) : text;
-    if (text.length == 0 || st_str_equal(text, *pattern))
-        return true;
-    if (*source)
-        return st_compiler_refuse(compiler, value,
-                                  "is not enforced beside another pattern or format; keep one");
-    *source = value;
-    *pattern = text;
-    return true;
+    bool is_new = text.length > 0;
+    for (uint32_t i = 0; i < patterns->count; i++)
+        is_new &= !st_str_equal(text, patterns->texts[i]);
+    if (is_new) {
+        patterns->sources[patterns->count] = value;
+        patterns->texts[patterns->count++] = text;
+    }
+    return st_compiler_spend(compiler, text.length);
 }
 
-static bool share_regex(st_compiler *compiler, const st_json *source, st_str pattern,
-                        st_string_rule *rule) {
+static bool share_regex(st_compiler *compiler, const pattern_list *patterns, st_string_rule *rule) {
     st_buf key = {0};
     st_buf_append(&key, &rule->least, sizeof rule->least);
-    st_buf_append_str(&key, pattern);
-    uint32_t number = st_intern(&compiler->regexes, key.data, key.length);
+    for (uint32_t i = 0; i < patterns->count; i++)
+        st_json_write_string(&key, patterns->texts[i]);
+    uint32_t number = st_intern(&compiler->regexes, key.data, key.length), blamed = 0;
     st_buf_free(&key);
     if (number == compiler->grammar->regexes.count) {
         st_error reason;
-        st_regex *regex = st_regex_compile(pattern, rule->least, &compiler->budget, &reason);
+        st_regex_spec spec = {patterns->texts, patterns->count, rule->least};
+        st_regex *regex = st_regex_compile(spec, &compiler->budget, &blamed, &reason);
         if (!regex)
-            return st_compiler_refuse(compiler, source, "%s", reason.message);
+            return st_compiler_refuse(compiler, patterns->sources[blamed], "%s", reason.message);
         ST_PUSH(&compiler->grammar->regexes, regex);
     }
     rule->regex = compiler->grammar->regexes.items[number];
-    return st_compiler_spend(compiler, pattern.length);
+    return true;
 }
 
 static bool read_string_rule(const st_value_rules *rules, st_string_rule *rule) {
     *rule = (st_string_rule){0};
     st_rules_counts(rules, ST_KEY_MIN_LENGTH, &rule->least, &rule->most);
-    const st_json *source = NULL;
-    st_str pattern = {0};
-    for (uint32_t i = 0; i < rules->count; i++)
-        for (st_keyword key = ST_KEY_PATTERN; key <= ST_KEY_FORMAT; key++)
-            if (!note_pattern(rules->compiler, rules->keywords[i].values[key], key == ST_KEY_FORMAT,
-                              &source, &pattern))
-                return false;
-    return !source || share_regex(rules->compiler, source, pattern, rule);
+    pattern_list patterns = {0};
+    for (uint32_t i = 0; i < rules->count; i++) {
+        const st_json *const *values = rules->keywords[i].values;
+        if (!note_pattern(rules->compiler, values[ST_KEY_FORMAT], true, &patterns) ||
+            !note_pattern(rules->compiler, values[ST_KEY_PATTERN], false, &patterns))
+            return false;
+    }
+    return patterns.count == 0 || share_regex(rules->compiler, &patterns, rule);
 }
 
 static bool spend_on_number(st_compiler *compiler, const st_json *number) {

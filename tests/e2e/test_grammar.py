@@ -151,17 +151,34 @@ def random_pattern(rng, depth=0):
     return pattern + "|" + random_pattern(rng, depth + 1) if rng.random() < 0.2 else pattern
 
 
-def test_patterns_agree_with_re(probe):
-    rng = random.Random(2)
+def looking_ahead(rng):
+    conditions = [
+        f"(?{rng.choice('=!')}{random_pattern(rng, 1)})" for _ in range(rng.randint(1, 2))
+    ]
+    return f"^{''.join(conditions)}(?:{random_pattern(rng, 1)})"
+
+
+# Each with the letters on which all engines agree.
+PATTERN_KINDS = {
+    "one": (lambda rng: [random_pattern(rng)], 'aab1é. -"'),
+    "two": (lambda rng: [random_pattern(rng, 1), random_pattern(rng, 1)], 'aab1é. -"'),
+    "look-aheads": (lambda rng: [looking_ahead(rng)], 'aab1. -"'),
+}
+
+
+@pytest.mark.parametrize("kind", PATTERN_KINDS)
+def test_patterns_agree_with_re(probe, kind):
+    rng, (make, letters) = random.Random(2), PATTERN_KINDS[kind]
     for _ in range(150):
-        pattern, least, most = random_pattern(rng), rng.randint(0, 3), rng.randint(3, 6)
-        schema = string(pattern=pattern, minLength=least, maxLength=most)
-        texts = ["".join(rng.choices('aab1é. -"', k=rng.randint(0, 6))) for _ in range(30)]
-        found = [t for t in texts if least <= len(t) <= most and re.search(pattern, t, re.ASCII)]
+        patterns, least, most = make(rng), rng.randint(0, 3), rng.randint(3, 6)
+        schema = string(allOf=[{"pattern": p} for p in patterns], minLength=least, maxLength=most)
+        texts = ["".join(rng.choices(letters, k=rng.randint(0, 6))) for _ in range(30)]
+        found = [t for t in texts if all(re.search(p, t, re.ASCII) for p in patterns)]
+        found = [t for t in found if least <= len(t) <= most]
         if refusal := probe.refusal(schema):
             assert "allows no value" in refusal and not found
             continue
-        assert [t for t in texts if probe.matches(json.dumps(t))] == found, pattern
+        assert [t for t in texts if probe.matches(json.dumps(t))] == found, patterns
         for seed in range(5):
             validate(probe.walk(seed), schema)
 
@@ -195,6 +212,17 @@ def test_formats(probe, name, good, bad):
             string(minLength=2, maxLength=2),
             ['"😀é"', r'"\ud83d\uDE00\n"', r'"\u0000\/"'],
             ['"😀"', r'"\ud83d\ude00"', r'"\ud83da"', r'"\ude00a"', '"a\n"', r'"\xab"', '"abc"'],
+        ),
+        (string(pattern=r"^(?!a$|b.|\d)"), ['"ab"', r'"b\n"'], [r'"a\n"', r'"b\r"', '"٣"']),
+        (
+            string(format="email", pattern=r"^(?!admin@)(?!.*\.\.)[a-z.]+@[a-z.]+\.org$"),
+            ['"ann.b@example.org"'],
+            ['"admin@example.org"', '"ann@example.com"', '".a@example.org"'],
+        ),
+        (
+            string(format="uuid7"),
+            ['"123e4567-e89b-72d3-a456-426614174000"'],
+            ['"123e4567-e89b-42d3-a456-426614174000"'],
         ),
         (number(), ["-0", "1.50", "2E-10", "0e0"], ["01", "1.", ".5", "+1", "1e", "1e100", "-"]),
         (integer(), ["-7", "9" * 19], ["1.0", "1e2", "9" * 20]),
@@ -274,13 +302,17 @@ REFUSALS = [
     (record(a=array(WORD, uniqueItems=True)), "schema.properties.a.uniqueItems is not enforced"),
     *(({key: {}}, f"schema.{key} is not enforced") for key in ("not", "if", "patternProperties")),
     (string(format="iri"), 'schema.format "iri" is not enforced'),
-    (string(pattern="(?=a)"), "schema.pattern has a look-around"),
+    (string(pattern="(?=a)"), "schema.pattern has a flag, or a look-around"),
+    (string(pattern="^(?=a)b|c"), "in only one of its alternatives"),
+    (string(pattern="^" + "(?=a)" * 16), "too many look-aheads"),
+    ({"allOf": [string(pattern="(a"), string(pattern="b")]}, "schema.allOf[0].pattern has"),
+    (string(pattern="a", minLength=500_000), "is too complex"),
     (string(pattern=r"(a)\1"), "schema.pattern has a back-reference"),
     (string(pattern="(a"), "never closed"),
     (string(pattern="a.{20}$"), "schema.pattern is too complex"),
     (string(pattern="((a{999}){999}){999}"), "schema.pattern is too complex"),
     (string(pattern="a", minLength=10**9), "schema.pattern is too complex"),
-    (string(pattern="a", format="date"), "beside another pattern"),
+    (string(pattern="a", format="date"), "allows no value"),
     (number(multipleOf=0.5), "schema.multipleOf is enforced only as"),
     ({"oneOf": [integer(), number()]}, "schema.oneOf is not enforced"),
     ({"type": "object", "minProperties": 2}, "schema.minProperties is not enforced"),
