@@ -1,5 +1,7 @@
 #include "models/template/chat.h"
 
+#include <string.h>
+
 #include "models/template/chat_files.h"
 #include "models/template/conversation.h"
 #include "models/template/strings.h"
@@ -16,6 +18,7 @@ typedef struct {
     const st_json *special_tokens;
     st_conversation conversation;
     st_dict variables;
+    st_value tools;
     st_str continued; /* the last message's own text */
     st_buf *prompt;
 } rendering;
@@ -48,7 +51,8 @@ static void set_variables(st_tpl *t, rendering *r) {
     else if (kwargs.kind != ST_TPL_NONE)
         st_tpl_raise(t, "chat_template_kwargs must be an object");
     set_own_variable(t, r, "messages", r->conversation.messages);
-    set_own_variable(t, r, "tools", read_objects(t, r->chat->tools, "tools"));
+    r->tools = read_objects(t, r->chat->tools, "tools");
+    set_own_variable(t, r, "tools", r->tools);
     set_own_variable(t, r, "documents", read_objects(t, r->chat->documents, "documents"));
     set_own_variable(t, r, "add_generation_prompt", ST_BOOL(r->chat->add_generation_prompt));
 }
@@ -88,16 +92,51 @@ static void prepare(st_tpl *t, void *context) {
         mark_end(t, r);
 }
 
+static bool names_role(st_str source, st_str role) {
+    enum { MAX_ROLE_BYTES = 32 };
+    char quoted[MAX_ROLE_BYTES + 3];
+    for (const char *quote = "'\""; *quote && role.length <= MAX_ROLE_BYTES; quote++) {
+        snprintf(quoted, sizeof quoted, "%c%.*s%c", *quote, ST_STR_ARGS(role), *quote);
+        if (memmem(source.data, source.length, quoted, strlen(quoted)))
+            return true;
+    }
+    return false;
+}
+
+/* A template either writes any role as it is, or passes over those that it does not name. */
+static void check_roles(st_tpl *t, const rendering *r, st_str text) {
+    st_value messages = r->conversation.messages;
+    for (size_t i = 0; i < messages.count; i++) {
+        st_str role = st_dict_get(t, messages.items[i].dict, "role").text;
+        st_value content = st_dict_get(t, messages.items[i].dict, "content");
+        if (st_str_is(role, "user") || st_str_is(role, "assistant") || st_str_is(role, "system") ||
+            content.kind != ST_TPL_STRING || names_role(st_buf_str(&r->named->source), role))
+            continue;
+        st_str words = st_string_strip(t, content.text, ST_NONE, ST_SIDE_BOTH);
+        const char *found = memmem(text.data, text.length, words.data, words.length);
+        if (!found)
+            st_tpl_raise(t,
+                         "it does not know the role \"%.*s\" of messages[%zu], and would leave "
+                         "that out; use system, user or assistant",
+                         (int)ST_MIN(role.length, 40), role.data, i);
+        text = st_string_from(text, (size_t)(found - text.data));
+    }
+}
+
 static void run(st_tpl *t, void *context) {
     const rendering *r = context;
     st_str text = st_template_run(t, r->named->template, &r->variables);
+    if (r->chat->checks_roles)
+        check_roles(t, r, text);
     st_buf_append_str(r->prompt, r->chat->continue_final_message ? cut_at_mark(t, r, text) : text);
 }
 
-/* Some templates know a message of calls by its null content, and others fail on it. */
+/* Some templates know a message of calls by its null content, and others fail on it, or on a tool
+ * that lacks what is optional. */
 static void run_without_nulls(st_tpl *t, void *context) {
     rendering *r = context;
-    if (!st_conversation_fill_content(t, &r->conversation))
+    bool filled = st_conversation_fill_content(t, &r->conversation);
+    if (!st_conversation_fill_tools(t, r->tools) && !filled)
         st_tpl_raise(t, "%s", t->error->message);
     run(t, r);
 }

@@ -24,6 +24,7 @@ typedef struct {
     const st_json *kwargs;            /* an object of further variables, or NULL */
     bool add_generation_prompt;
     bool continue_final_message; /* the prompt ends inside the last message */
+    bool checks_roles; /* a message that the template leaves out, not knowing its role, fails */
 } st_chat;
 
 /* Appends valid UTF-8 that already holds any BOS, so encode it without special tokens. Work and

@@ -49,17 +49,23 @@ static st_str read_string(const reader *r, const st_dict *object, const char *ke
     return value.text;
 }
 
-static st_value join_parts(const reader *r, st_value parts) {
+static st_str read_part(const reader *r, st_value given) {
     static const char RULE[] = ".content may hold only parts of the form {\"type\": \"text\", "
                                "\"text\": ...}; images, audio and files are not supported";
+    if (given.kind == ST_TPL_STRING)
+        return given.text;
+    const st_dict *part = read_object(r, given, RULE);
+    st_str type = read_string(r, part, "type", RULE);
+    bool refusal = st_str_is(type, "refusal");
+    require(r, refusal || st_str_is(type, "text"), RULE);
+    return read_string(r, part, refusal ? "refusal" : "text", RULE);
+}
+
+static st_value join_parts(const reader *r, st_value parts) {
     st_value joined = ST_LITERAL("");
     for (size_t i = 0; i < parts.count; i++) {
-        const st_dict *part = read_object(r, parts.items[i], RULE);
-        st_str type = read_string(r, part, "type", RULE);
-        bool refusal = st_str_is(type, "refusal");
-        require(r, refusal || st_str_is(type, "text"), RULE);
         st_value_append(r->t, &joined, i ? ST_STR("\n") : ST_STR(""));
-        st_value_append(r->t, &joined, read_string(r, part, refusal ? "refusal" : "text", RULE));
+        st_value_append(r->t, &joined, read_part(r, parts.items[i]));
     }
     return joined;
 }
@@ -115,6 +121,8 @@ static st_value read_message(const reader *r, st_value given) {
     st_str role = read_string(r, message, "role", ".role must be a string, such as \"user\"");
     if (st_str_is(role, "developer") && !r->developers)
         st_dict_set(t, message, ST_LITERAL("role"), ST_LITERAL("system"));
+    require(r, !st_dict_find(t, message, ST_LITERAL("function_call")),
+            ".function_call is not supported; use tool_calls");
     bool has_calls = read_calls(r, message);
     st_value content = st_dict_get(t, message, "content");
     require(r, content.kind != ST_TPL_ABSENT || st_str_is(role, "assistant"), " lacks its content");
@@ -155,6 +163,28 @@ bool st_conversation_fill_content(st_tpl *t, st_conversation *conversation) {
             *content = ST_LITERAL("");
             filled = true;
         }
+    }
+    return filled;
+}
+
+static bool fill_member(st_tpl *t, st_dict *object, const char *name, st_value value) {
+    bool lacks = !st_value_is_given(st_dict_get(t, object, name));
+    if (lacks)
+        st_dict_set(t, object, ST_STRING(st_str_from(name)), value);
+    return lacks;
+}
+
+bool st_conversation_fill_tools(st_tpl *t, st_value tools) {
+    bool filled = false;
+    for (size_t i = 0; tools.kind == ST_TPL_LIST && i < tools.count; i++) {
+        st_value function = st_dict_get(t, tools.items[i].dict, "function");
+        if (function.kind != ST_TPL_DICT)
+            continue;
+        st_dict *empty = ST_TPL_NEW(t, st_dict);
+        fill_member(t, empty, "type", ST_LITERAL("object"));
+        fill_member(t, empty, "properties", ST_DICT(ST_TPL_NEW(t, st_dict)));
+        filled |= fill_member(t, function.dict, "description", ST_LITERAL(""));
+        filled |= fill_member(t, function.dict, "parameters", ST_DICT(empty));
     }
     return filled;
 }

@@ -22,3 +22,6 @@ void st_conversation_free(st_conversation *conversation);
 
 /* Gives empty content to the messages that hold only calls, and returns whether there were any. */
 bool st_conversation_fill_content(st_tpl *t, st_conversation *conversation);
+/* The same for the descriptions and parameters that tools lack. `tools` is a list of dicts, or
+ * none. */
+bool st_conversation_fill_tools(st_tpl *t, st_value tools);

@@ -80,7 +80,7 @@ static bool read_chat(const st_body *body, st_chat *chat) {
 
 bool st_conversation_render(const st_body *body, st_buf *prompt) {
     const st_served_chat *served = &body->served->chat;
-    st_chat chat = {0};
+    st_chat chat = {.checks_roles = true};
     if (!read_chat(body, &chat))
         return false;
     if (!served->template)

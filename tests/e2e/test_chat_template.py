@@ -151,6 +151,13 @@ def test_null_content_beside_calls_is_accepted_wherever_empty_content_is(real_te
         assert render(folder, null)[0].get("text") == expected, name
 
 
+def test_a_tool_may_lack_its_description_and_parameters(real_templates):
+    bare = [{"name": "f"}, {"name": "g", "description": None, "parameters": None}]
+    chat = {"messages": [USER], "tools": [{"type": "function", "function": f} for f in bare]}
+    for name, folder in real_templates.items():
+        assert "text" in render(folder, chat)[0], name
+
+
 def test_the_budget_of_every_real_template_grows_with_the_conversation(real_templates):
     """The budget is linear, so quadratic work on these would run out of it."""
     chat = {"messages": [says("user", "a"), says("assistant", "bq")] * 5000, "tools": TOOLS}
@@ -205,13 +212,13 @@ def test_a_broken_template_is_refused_at_load_by_file_and_line(make_folder):
 def test_messages_are_put_in_the_form_that_templates_expect(make_folder):
     cut_off = {"id": "1", "function": {"name": "f", "arguments": '{"a": '}}
     messages = [
-        says("developer", "a", name=None),
+        says("developer", ["a", {"type": "text", "text": "b"}], name=None, function_call=None),
         {"role": "assistant", "tool_calls": []},
         {"role": "assistant", "tool_calls": [cut_off, call("g", "")]},
     ]
     [ours] = render(make_folder({}, chat_template="{{ messages|tojson }}"), {"messages": messages})
     assert json.loads(ours["text"]) == [
-        says("system", "a"),
+        says("system", "a\nb"),
         says("assistant", ""),
         says("assistant", None, tool_calls=[{**cut_off, "type": "function"}, call("g", {})]),
     ]
@@ -227,6 +234,7 @@ def test_a_malformed_conversation_is_refused_by_place(make_folder):
         "messages[0].content must be": {"messages": [says("user", 7)]},
         "images, audio and files are not supported": {"messages": [says("user", image)]},
         "messages[0].tool_calls must": {"messages": [says("assistant", "", tool_calls=[{}])]},
+        "messages[0].function_call is not": {"messages": [says("assistant", "", function_call={})]},
         "tools must be an array of objects": {"messages": [USER], "tools": ["f"]},
         "cannot set messages": {"messages": [USER], "kwargs": {"messages": []}},
     }
