@@ -72,15 +72,16 @@ static bool read_format(const st_body *body, st_request *request) {
     return ok;
 }
 
-/* A short body can ask for a long prompt's scores n times over. */
-static bool check_echo_size(const st_body *body, const st_request *request) {
-    enum { BYTES_A_SCORE = 32 };
-    uint64_t scores =
-        st_request_prompt_tokens(request) * request->n * (uint64_t)(request->sampling.logprobs + 2);
-    return scores * BYTES_A_SCORE <= body->config->limits.buffered_bytes ||
-           st_refuse_field(body->failure, "echo",
-                           "the prompts' log-probabilities would not fit in limits.buffered_bytes; "
-                           "stream them, or lower n or logprobs");
+/* About how much of a whole reply stands for the prompts. */
+static uint64_t repeated_bytes(const completion_state *state, const st_request *request) {
+    enum { BYTES_A_SCORE = 32, BYTES_AN_ID = 6 };
+    uint64_t each = state->openai.token_ids ? BYTES_AN_ID : 0;
+    if (request->scores_prompt)
+        each += BYTES_A_SCORE * (uint64_t)(request->sampling.logprobs + 2);
+    uint64_t bytes = st_request_prompt_tokens(request) * each;
+    for (size_t i = 0; i < state->echoes.count; i++)
+        bytes += state->echoes.items[i].length;
+    return bytes * request->n;
 }
 
 static bool read_request(void *context, const st_body *body, st_request *request,
@@ -97,7 +98,9 @@ static bool read_request(void *context, const st_body *body, st_request *request
     request->sampling.logprobs = (int32_t)logprobs;
     request->scores_prompt = state->echo && logprobs >= 0;
     state->progress = st_alloc(request->prompts.count * request->n, sizeof *state->progress);
-    return !request->scores_prompt || *form != ST_REPLY_WHOLE || check_echo_size(body, request);
+    return *form != ST_REPLY_WHOLE ||
+           st_request_check_repeats(body, state->echo ? "echo" : "return_token_ids",
+                                    repeated_bytes(state, request));
 }
 
 static size_t count_characters(st_str bytes) {

@@ -8,7 +8,6 @@
 enum { DEFAULT_MAX_TOKENS = 16 };
 
 typedef struct {
-    bool prompt_is_text;
     st_buf prompt; /* as text, if the reply is to repeat it */
     /* Each choice's streamed text, kept as JSON writes it, because escaping all of it again
      * for every token would take quadratic time. NULL unless objects carry `text`. */
@@ -60,11 +59,21 @@ static bool read_stream(generate_state *state, const st_body *body, st_reply_for
     return true;
 }
 
+static bool keep_prompt(generate_state *state, const st_body *body, const st_request *request) {
+    const st_tokens *tokens = &request->prompts.items[0].tokens;
+    st_str text;
+    if (st_json_string(st_json_get(body->object, "prompt"), &text))
+        st_buf_append_str(&state->prompt, text);
+    else if (request->n > 1)
+        st_tokenizer_decode(body->served->tokenizer, tokens->items, tokens->count, &state->prompt);
+    return request->n == 1 ||
+           st_request_check_repeats(body, "n", state->prompt.length * (request->n + 1));
+}
+
 static bool read_request(void *context, const st_body *body, st_request *request,
                          st_reply_form *form) {
     generate_state *state = context;
     int64_t max_tokens = DEFAULT_MAX_TOKENS, logprobs = -1;
-    st_str prompt;
     if (!st_body_allow_only(body, FIELDS, ST_COUNT(FIELDS)) ||
         !st_body_integer(body, "max_tokens", 1, INT64_MAX, &max_tokens) ||
         !st_body_integer(body, "logprobs", 0, ST_MAX_TOP_LOGPROBS, &logprobs) ||
@@ -77,10 +86,7 @@ static bool read_request(void *context, const st_body *body, st_request *request
         !st_request_add_prompt(request, body, st_json_get(body->object, "prompt"), true) ||
         !st_request_limit_output(request, body, "max_tokens", max_tokens))
         return false;
-    state->prompt_is_text = st_json_string(st_json_get(body->object, "prompt"), &prompt);
-    if (state->prompt_is_text && *form == ST_REPLY_WHOLE)
-        st_buf_append_str(&state->prompt, prompt);
-    return true;
+    return *form != ST_REPLY_WHOLE || keep_prompt(state, body, request);
 }
 
 static void write_top_logprobs(st_buf *out, const st_choice *choice, size_t position) {
@@ -163,7 +169,7 @@ static void write_whole(void *context, const st_served_model *served, const st_r
                         st_buf *out) {
     generate_state *state = context;
     const st_tokens *prompt = &request->prompts.items[0].tokens;
-    if (!state->prompt_is_text)
+    if (state->prompt.length == 0) /* a lone choice does not wait for this before it starts */
         st_tokenizer_decode(served->tokenizer, prompt->items, prompt->count, &state->prompt);
     st_buf_printf(out, "{\"id\":\"%s\"", request->id);
     write_choice(out, st_buf_str(&state->prompt), &request->choices[0]);

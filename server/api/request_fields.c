@@ -228,3 +228,12 @@ bool st_request_limit_output(st_request *request, const st_body *body, const cha
     request->max_tokens = (uint32_t)max_tokens;
     return true;
 }
+
+bool st_request_check_repeats(const st_body *body, const char *name, uint64_t bytes) {
+    uint64_t most = body->config->limits.buffered_bytes / 4;
+    return bytes <= most ||
+           st_refuse_field(body->failure, name,
+                           "the reply would repeat its prompts in about %" PRIu64 " bytes, over a "
+                           "quarter of limits.buffered_bytes; stream it, or lower n or logprobs",
+                           bytes);
+}

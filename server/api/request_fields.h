@@ -22,3 +22,7 @@ bool st_request_add_text(st_request *request, const st_body *body, const char *n
 /* Sets the limit that the field `name` gave, if it fits in the context with every prompt. */
 bool st_request_limit_output(st_request *request, const st_body *body, const char *name,
                              int64_t max_tokens);
+
+/* A short body can ask for a long prompt to come back n times over. Refuses a whole reply that
+ * would spend too many `bytes` on that, blaming the field `name`. */
+bool st_request_check_repeats(const st_body *body, const char *name, uint64_t bytes);

@@ -68,6 +68,9 @@ void st_http_reply(st_http_exchange *exchange, int status, const char *content_t
 void st_http_reply_failure(st_http_exchange *exchange, const st_failure *failure) {
     if (failure->status == 429 || failure->status == 503)
         st_http_add_header(exchange, "Retry-After", "1");
+    if (failure->status ==
+        500) /* or OpenAI's clients would resend a request that crashes workers */
+        st_http_add_header(exchange, "X-Should-Retry", "false");
     st_buf body = {0};
     st_failure_write(failure, &body);
     st_buf_puts(&body, "\n");

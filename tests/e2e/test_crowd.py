@@ -123,6 +123,25 @@ def test_each_limit_admits_its_last_value_and_refuses_the_next(model):
             assert over.json()["error"]["code"] == code
 
 
+def test_a_whole_reply_may_not_repeat_its_prompt_without_bound(model):
+    limits = {"body_bytes": 1 << 16, "buffered_bytes": 1 << 16}
+    with Server(model, {"workers": workers("both"), "limits": limits}) as server:
+        for path, param, fields in [
+            ("/generate", "n", {"prompt": "a" * 1000}),
+            ("/generate", "n", {"prompt": [97] * 1000}),
+            ("/v1/completions", "echo", {"prompt": "a" * 1000, "echo": True}),
+            (
+                "/v1/completions",
+                "return_token_ids",
+                {"prompt": "a" * 200, "return_token_ids": True},
+            ),
+        ]:
+            fields["max_tokens"] = 1
+            assert server.post(path, fields | {"n": 20}).json()["error"]["param"] == param
+            assert server.post(path, fields | {"n": 20, "stream": True}).status == 200
+            assert server.post(path, fields | {"n": 10}).status == 200
+
+
 def test_running_out_of_descriptors_is_survived(model, sockets):
     with Server(model, {"workers": workers("both")}) as server:
         expected, pid = chat(server), server.process.pid

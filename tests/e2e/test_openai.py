@@ -292,6 +292,9 @@ def test_a_wrong_key_and_a_stream_that_fails_raise_in_the_client(tmp_path):
             client.models.list()
         with client_of(server, "made-up") as client, pytest.raises(openai.APIError, match="bf16"):
             list(client.chat.completions.create(model=NAME, messages=HELLO, stream=True))
+        with client_of(server, "made-up") as client, pytest.raises(openai.APIError) as caught:
+            client.with_options(max_retries=1).completions.create(model=NAME, prompt="a")
+        assert caught.value.request.headers["x-stainless-retry-count"] == "0"
 
 
 def test_what_changes_nothing_is_ignored(server):
@@ -401,6 +404,23 @@ def test_the_config_names_a_template_and_its_variables(model, tmp_path):
     assert result.returncode == 1
     assert "mine.jinja" in result.stderr
     assert "line 2" in result.stderr
+
+
+def test_a_message_that_the_template_would_leave_out_gets_400(server, model, tmp_path):
+    def saying(role):
+        return [*HELLO, {"role": role, "content": ' "words"\n'}]
+
+    file = tmp_path / "picky.jinja"
+    file.write_text(
+        "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m|tojson }}{% endfor %}"
+    )
+    with Server(model, {"chat_template": str(file), "workers": workers("both")}) as picky:
+        assert ask(picky, "/tokenize", messages=saying("ipython"))
+        for role in "human", "tool":
+            assert (
+                f'"{role}" of messages[1]' in refusal(picky, CHAT, messages=saying(role))["message"]
+            )
+            assert ask(server, "/tokenize", messages=saying(role))
 
 
 def test_a_model_with_no_template_says_what_to_do(tiny_model):
