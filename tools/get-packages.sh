@@ -96,12 +96,14 @@ unpack_missing() {
         lib*-dev) set -- "$@" "$name" ;;
         python3-venv)
             command -v python3 >/dev/null || give_up "installing them needs root"
+            # Ubuntu 22.04's own pip needs distutils, which may be missing as well.
+            ! grep -qx UBUNTU_CODENAME=jammy /etc/os-release || set -- --from noble
             set -- "$@" python3-pip-whl
             ;;
         *) give_up "installing them needs root" ;;
         esac
     done
-    echo "Unpacking $* into $deps"
+    echo "Unpacking$missing into $deps"
     "$(dirname "$0")/unpack-packages.sh" "$deps" "$@" || give_up "they could not be fetched"
 }
 
