@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "tests/kernels/reference.h"
+#include "tests/kernels/unchecked.h"
 
 enum { GUARD_BYTES = 16384, POISON = 0xFF, REFERENCE_MULTIPLICATIONS = 40000000 };
 
@@ -145,24 +146,35 @@ void mirror_upload(const rig *r, const mirror *array, uint32_t device) {
                                         guarded(array->start), guarded_bytes(array));
 }
 
-/* With its guard bands. */
-static char *download(const rig *r, const mirror *array, uint32_t d) {
-    char *copy = st_alloc(guarded_bytes(array), 1);
+typedef enum { EXPECTED, GOT, SIDES } side;
+
+/* With its guard bands. It lasts until the next for that side, as fresh pages are slow to get. */
+static const char *download(const rig *r, const mirror *array, uint32_t d, side which) {
+    static char *copies[SIDES];
+    static size_t capacities[SIDES];
+    copies[which] = st_grow(copies[which], &capacities[which], guarded_bytes(array), 1);
+    char *copy = memset(copies[which], 0, guarded_bytes(array));
     st_device *device = r->devices[d];
     device->kernels->download(device, copy, guarded(array->at[d]), guarded_bytes(array));
     rig_finish(r, device);
     return copy;
 }
 
-static bool is_poison(const mirror *array, const void *values, size_t index) {
+/* `table` is from every_value. */
+UNCHECKED inline float value_at(const float *table, const void *values, size_t index) {
+    return table ? table[((const uint16_t *)values)[index]] : ((const float *)values)[index];
+}
+
+UNCHECKED inline bool is_poison(const mirror *array, const void *values, size_t index) {
     return array->dtype == ST_DTYPE_FP32 ? ((const uint32_t *)values)[index] == UINT32_MAX
                                          : ((const uint16_t *)values)[index] == UINT16_MAX;
 }
 
-static float row_rms(const mirror *array, const void *values, size_t first) {
+UNCHECKED float row_rms(const mirror *array, const void *values, size_t first) {
+    const float *table = every_value(array->dtype);
     float squares = 0;
     for (size_t i = first; i < first + array->width; i++) {
-        float value = st_dtype_load(array->dtype, values, i);
+        float value = value_at(table, values, i);
         squares += value * value;
     }
     return sqrtf(squares / (float)array->width);
@@ -172,17 +184,17 @@ typedef struct {
     size_t wrong, first_wrong, last_wrong, written;
 } verdict;
 
-static void judge_row(verdict *found, const mirror *array, const void *got, const void *expected,
-                      size_t first, tolerance allowed) {
-    const float smallest_fp16 = 0x1p-24F;
+UNCHECKED void judge_row(verdict *found, const mirror *array, const void *got, const void *expected,
+                         size_t first, tolerance allowed) {
+    const float smallest_fp16 = 0x1p-24F, *table = every_value(array->dtype);
     float noise = allowed.noise * (allowed.by_row ? row_rms(array, expected, first) : 1);
     for (size_t i = first; i < first + array->width; i++) {
         bool right;
         if (is_poison(array, expected, i)) {
             right = is_poison(array, got, i);
         } else {
-            float value = st_dtype_load(array->dtype, expected, i);
-            float error = fabsf(st_dtype_load(array->dtype, got, i) - value);
+            float value = value_at(table, expected, i);
+            float error = fabsf(value_at(table, got, i) - value);
             float floor = noise > 0 ? smallest_fp16 : 0;
             right = isfinite(value) && error <= allowed.relative * fabsf(value) + noise + floor;
             found->written++;
@@ -222,13 +234,9 @@ static void compare(const rig *r, const st_device *device, const mirror *array, 
 }
 
 void mirror_compare(const rig *r, const mirror *array, tolerance allowed) {
-    char *expected = download(r, array, ORACLE);
-    for (uint32_t d = 1; d < r->count; d++) {
-        char *got = download(r, array, d);
-        compare(r, r->devices[d], array, got, expected, allowed);
-        free(got);
-    }
-    free(expected);
+    const char *expected = download(r, array, ORACLE, EXPECTED);
+    for (uint32_t d = 1; d < r->count; d++)
+        compare(r, r->devices[d], array, download(r, array, d, GOT), expected, allowed);
 }
 
 void rig_expect_same(const rig *r, const st_device *device, const char *what, const void *got,
@@ -252,13 +260,11 @@ static void run_afresh(const rig *r, uint32_t d, operation_fn *operation, void *
 static void check_repeats(const rig *r, uint32_t d, operation_fn *operation, void *context,
                           mirror *const *outputs) {
     for (mirror *const *output = outputs; *output; output++) {
-        char *first = download(r, *output, d);
+        const char *first = download(r, *output, d, EXPECTED);
         run_afresh(r, d, operation, context, outputs);
-        char *second = download(r, *output, d);
+        const char *second = download(r, *output, d, GOT);
         rig_expect_same(r, r->devices[d], "a second run", second + GUARD_BYTES, first + GUARD_BYTES,
                         guarded_bytes(*output) - GUARD_BYTES);
-        free(first);
-        free(second);
     }
 }
 
