@@ -127,7 +127,12 @@ def keeps_up(options: argparse.Namespace, model: Path) -> bool:
         when, megabytes = memory(address.pid)
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
     print(f"Memory {when}: {megabytes:.0f} MB, with a vocabulary of {vocabulary:,}")
-    return all(verdicts) and megabytes < MOST_MB
+    met = all(verdicts) and megabytes < MOST_MB
+    print(
+        f"{'Met' if met else 'Not met'}: all streams open at once, {LEAST_TOKENS_PER_S:,} tokens/s "
+        f"in under {MOST_CORES} core, and under {MOST_MB} MB"
+    )
+    return met
 
 
 def main() -> int:
