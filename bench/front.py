@@ -22,7 +22,7 @@ import shape
 from load import BenchError
 
 LEAST_TOKENS_PER_S, MOST_CORES, MOST_MB = 50_000, 1, 300
-PROMPT_TOKENS = 16
+PROMPT_TOKENS = 4  # short, so that the worker spends its time on the streams
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 ROUTES = {
     "/generate": ["--api", "generate"],
@@ -31,7 +31,7 @@ ROUTES = {
     "The same with tools": ["--api", "chat", "--body", json.dumps(TOOLS)],
 }
 TEMPLATE = (
-    "{% if tools %}Call {{ tools | tojson }} inside <tool_call></tool_call>.\n{% endif %}"
+    "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n"
     "{% for call in message.tool_calls or [] %}"
     '<tool_call>{"name": "{{ call.function.name }}", '
@@ -52,6 +52,8 @@ SHAPES = {
         "vocab_size": 512,
     },
 }
+# The first stream must outlast the opening of the last, and the CPU's first steps are very quick.
+STREAM_TOKENS = {"cuda": 256, "cpu": 512}
 
 
 class Usage(NamedTuple):
@@ -143,9 +145,11 @@ def main() -> int:
     add("--tokenizer", type=Path, metavar="FILE", help="Llama 3's, in place of made-up words")
     add("--layers", type=int, help="of the model; fewer make the tokens come faster")
     add("--streams", type=int, default=1000, help="open at once (default: 1000)")
-    add("--tokens", type=int, default=256, help="in each stream (default: 256)")
+    add("--tokens", type=int, help="in each stream (default: 256, or 512 on the CPU)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to stserve")
     options = parser.parse_args()
+    if options.tokens is None:
+        options.tokens = STREAM_TOKENS[options.device]
     if min(options.streams, options.tokens) < 1:
         parser.error("--streams and --tokens must be at least 1")
     try:
