@@ -12,6 +12,13 @@ deps:
 	    libcurl4-openssl-dev libssl-dev
 	tools/get-llhttp.sh $(DEPS) --unpack
 
+# Unpacked, since installing Prometheus would start it. Newer releases package promtool apart.
+$(DEPS)/promtool.ok: | $(DEPS)/build.ok
+	$(call say,unpack,promtool) command -v promtool >/dev/null || \
+	    tools/unpack-packages.sh $(DEPS)/promtool promtool 2>/dev/null || \
+	    tools/unpack-packages.sh $(DEPS)/promtool prometheus || echo "Tests that need it will be skipped."
+	@touch $@
+
 # Without root, pip may have come as a wheel, which can install itself.
 $(VENV)/bin/pip: | $(DEPS)/python.ok
 	$(call say,venv,$(VENV)) if wheel=$$(ls $(DEPS)/share/pip-*.whl 2>/dev/null); then \

@@ -43,7 +43,8 @@ COUNT_SKIPS = awk -F' \# SKIP ' 'NF > 1 { n[$$2]++ } END { for (why in n) print 
 # Without abort_on_error, Criterion would pass a test that leaks.
 test-plain: export ASAN_OPTIONS ?= abort_on_error=1
 test-plain: export UBSAN_OPTIONS ?= print_stacktrace=1
-test-plain: test-programs $(VENV)/test.ok
+test-plain: export PATH := $(PATH):$(abspath $(DEPS))/promtool/bin
+test-plain: test-programs $(VENV)/test.ok $(DEPS)/promtool.ok
 	@for suite in $(SUITES); do echo $$suite; $$suite --tap=$$suite.tap || exit; \
 	    $(COUNT_SKIPS) $$suite.tap; done
 	ST_BUILD=$(BUILD) $(VENV)/bin/pytest -q --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)

@@ -86,6 +86,7 @@ for folder in root/usr/include root/usr/include/*-linux-gnu*; do
     [ ! -d "$folder" ] || cp -R "$folder/." "$deps/include/"
 done
 [ ! -d root/usr/share/python-wheels ] || cp root/usr/share/python-wheels/* "$deps/share/"
+[ ! -e root/usr/bin/promtool ] || install -D root/usr/bin/promtool "$deps/bin/promtool"
 for file in root/usr/share/doc/lib*/copyright; do
     [ ! -e "$file" ] || cp "$file" "$deps/share/$(basename "${file%/*}").copyright"
 done

@@ -44,6 +44,13 @@ def default_model():
 
 
 @pytest.fixture(scope="session")
+def promtool():
+    """`make test` gets it, and CI must not pass without it."""
+    missing = pytest.fail if os.environ.get("CI") else pytest.skip
+    return shutil.which("promtool") or missing("promtool is not installed")
+
+
+@pytest.fixture(scope="session")
 def gpu():
     """The first GPU's name as a device."""
     tool = shutil.which("nvidia-smi")
