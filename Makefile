@@ -29,6 +29,7 @@ make install  Install under PREFIX (/usr/local), within DESTDIR; `make uninstall
 make dist     Make a relocatable tarball in $(BUILD)/dist; `make deb` makes a Debian package
 make deps     Unpack the libraries into $(DEPS), to build on a machine with no network
 make matrix   Compile with each supported toolkit, card and compiler
+make check-deploy  Run deploy/ under a real Slurm, Kubernetes and nginx, as root
 make clean    Remove what was built, and keep what was downloaded
 
 CUDA=0 leaves CUDA out, CUDA_ARCH="80 90" names the cards, BUILD= moves the output and V=1 shows
@@ -74,7 +75,7 @@ archives = $(patsubst %,$(BUILD)/lib/%.a,$(1))
 # Writes a line to the target only if it differs, so that a change of flags rebuilds what it must.
 record = mkdir -p $(@D); echo $(call quote,$(1)) | cmp -s - $@ || echo $(call quote,$(1)) >$@
 
-include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk mk/package.mk
+include mk/cuda.mk mk/deps.mk mk/test.mk mk/fuzz.mk mk/lint.mk mk/package.mk mk/deploy.mk
 
 $(BUILD)/flags/c: FORCE | $(DEPS)/build.ok
 	@tools/check-compiler.sh $(CC)

@@ -4,7 +4,7 @@
 FILES ?= $(call find,$(FOLDERS) bench tests tools packaging deploy .ci,-type f)
 C_LIKE_FILES := $(filter %.c %.h %.cu %.cuh,$(FILES))
 PYTHON_FILES := $(filter %.py,$(FILES))
-SHELL_FILES := $(filter %.sh .ci/run,$(FILES))
+SHELL_FILES := $(filter %.sh %.sbatch .ci/run,$(FILES))
 # Without CUDA, its sources can be checked for format alone.
 COMPILED_FILES := $(filter-out kernels/cuda/%,$(filter %.c,$(FILES))) \
     $(filter $(sort $(CUDA_SOURCES) kernels/cuda/absent.c),$(FILES))
