@@ -18,6 +18,7 @@ enum {
     PREPARED_BYTES = 64 << 20, /* of bodies written before they are due */
     MAX_LINE_BYTES = 16 << 20,
     EVENTS_AT_ONCE = 256,
+    EVENTS_BETWEEN_STARTS = 16, /* with more, quick streams hold back the rest of a burst */
     BAR_WIDTH = 24,
 };
 static const double REDRAW_S = 0.1;
@@ -182,7 +183,7 @@ static void wait_until(const run *r, double until_s) {
 }
 
 /* False if there was nothing to do. */
-static bool serve_sockets(run *r) {
+static bool serve_sockets(run *r, int most_events) {
     int running = 0;
     bool timed_out = now_s(r) >= r->curl_due_s;
     if (timed_out) {
@@ -190,7 +191,7 @@ static bool serve_sockets(run *r) {
         curl_multi_socket_action(r->multi, CURL_SOCKET_TIMEOUT, 0, &running);
     }
     struct epoll_event events[EVENTS_AT_ONCE];
-    int count = epoll_wait(r->epoll_fd, events, EVENTS_AT_ONCE, 0);
+    int count = epoll_wait(r->epoll_fd, events, most_events, 0);
     for (int i = 0; i < count; i++) {
         int ready = (events[i].events & EPOLLOUT ? CURL_CSELECT_OUT : 0) |
                     (events[i].events & ~(uint32_t)EPOLLOUT ? CURL_CSELECT_IN : 0);
@@ -227,7 +228,8 @@ static void drive(run *r) {
         bool starts = now_s(r) >= due_s;
         if (starts)
             start_next(r, due_s);
-        if (!serve_sockets(r) && !starts && !prepare_next(r))
+        bool served = serve_sockets(r, starts ? EVENTS_BETWEEN_STARTS : EVENTS_AT_ONCE);
+        if (!served && !starts && !prepare_next(r))
             wait_until(r, fmin(due_s, r->curl_due_s));
         draw_progress(r);
     }
