@@ -21,7 +21,7 @@ import run
 import shape
 from load import BenchError
 
-LEAST_TOKENS_PER_S, MOST_CORES, MOST_MB = 50_000, 1, 300
+LEAST_STREAMS, LEAST_TOKENS_PER_S, MOST_CORES, MOST_MB = 1000, 50_000, 1, 300
 PROMPT_TOKENS = 4  # short, so that the worker spends its time on the streams
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 ROUTES = {
@@ -44,7 +44,7 @@ TEMPLATE = (
 SHAPES = {
     "cuda": {"num_hidden_layers": 12},
     "cpu": {
-        "num_hidden_layers": 2,
+        "num_hidden_layers": 3,
         "hidden_size": 16,
         "intermediate_size": 16,
         "num_attention_heads": 1,
@@ -52,8 +52,6 @@ SHAPES = {
         "vocab_size": 512,
     },
 }
-# The first stream must outlast the opening of the last, and the CPU's first steps are very quick.
-STREAM_TOKENS = {"cuda": 256, "cpu": 512}
 
 
 class Usage(NamedTuple):
@@ -113,7 +111,7 @@ def carry(address: load.Address, options: argparse.Namespace, title: str) -> boo
         f"{title:<22}{streams:>8,}{rate:>10,.0f}{cores:>7.2f}{used.user_s / tokens * 1e6:>19.1f}"
         f"{used.system_s / tokens * 1e6:>11.1f}{used.writes / tokens:>8.2f}"
     )
-    return bool(streams == options.streams and rate >= LEAST_TOKENS_PER_S and cores < MOST_CORES)
+    return bool(streams >= LEAST_STREAMS and rate >= LEAST_TOKENS_PER_S and cores < MOST_CORES)
 
 
 def keeps_up(options: argparse.Namespace, model: Path) -> bool:
@@ -131,8 +129,8 @@ def keeps_up(options: argparse.Namespace, model: Path) -> bool:
     print(f"Memory {when}: {megabytes:.0f} MB, with a vocabulary of {vocabulary:,}")
     met = all(verdicts) and megabytes < MOST_MB
     print(
-        f"{'Met' if met else 'Not met'}: all streams open at once, {LEAST_TOKENS_PER_S:,} tokens/s "
-        f"in under {MOST_CORES} core, and under {MOST_MB} MB"
+        f"{'Met' if met else 'Not met'}: {LEAST_STREAMS:,} streams and {LEAST_TOKENS_PER_S:,} "
+        f"tokens/s in under {MOST_CORES} core, and under {MOST_MB} MB"
     )
     return met
 
@@ -144,12 +142,11 @@ def main() -> int:
     add("--device", choices=SHAPES, default="cuda", help="of the worker (default: cuda)")
     add("--tokenizer", type=Path, metavar="FILE", help="Llama 3's, in place of made-up words")
     add("--layers", type=int, help="of the model; fewer make the tokens come faster")
-    add("--streams", type=int, default=1000, help="open at once (default: 1000)")
-    add("--tokens", type=int, help="in each stream (default: 256, or 512 on the CPU)")
+    # The first few may end before the last has opened.
+    add("--streams", type=int, default=1024, help="how many to open (default: 1024)")
+    add("--tokens", type=int, default=256, help="in each stream (default: 256)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to stserve")
     options = parser.parse_args()
-    if options.tokens is None:
-        options.tokens = STREAM_TOKENS[options.device]
     if min(options.streams, options.tokens) < 1:
         parser.error("--streams and --tokens must be at least 1")
     try:

@@ -7,8 +7,7 @@ import front
 from harness import ROOT, STSERVE
 
 
-def test_every_route_is_carried_and_a_rate_out_of_reach_fails():
-    """Two tokens would have to come in 40 us, connections and all."""
+def test_every_route_is_carried_and_too_few_streams_fail():
     command = [sys.executable, ROOT / "bench/front.py", "--stserve", STSERVE, "--device", "cpu"]
     command += ["--streams", "1", "--tokens", "2"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
