@@ -44,7 +44,7 @@ TEMPLATE = (
 SHAPES = {
     "cuda": {"num_hidden_layers": 12},
     "cpu": {
-        "num_hidden_layers": 3,
+        "num_hidden_layers": 2,
         "hidden_size": 16,
         "intermediate_size": 16,
         "num_attention_heads": 1,
@@ -52,6 +52,8 @@ SHAPES = {
         "vocab_size": 512,
     },
 }
+# The first streams must outlast the opening of the last, and the CPU's first steps are very quick.
+STREAM_TOKENS = {"cuda": 256, "cpu": 512}
 
 
 class Usage(NamedTuple):
@@ -144,9 +146,11 @@ def main() -> int:
     add("--layers", type=int, help="of the model; fewer make the tokens come faster")
     # The first few may end before the last has opened.
     add("--streams", type=int, default=1024, help="how many to open (default: 1024)")
-    add("--tokens", type=int, default=256, help="in each stream (default: 256)")
+    add("--tokens", type=int, help="in each stream (default: 256, or 512 on the CPU)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to stserve")
     options = parser.parse_args()
+    if options.tokens is None:
+        options.tokens = STREAM_TOKENS[options.device]
     if min(options.streams, options.tokens) < 1:
         parser.error("--streams and --tokens must be at least 1")
     try:
