@@ -9,7 +9,7 @@
 namespace st {
 
 __device__ inline float norm_factor(float squares, uint32_t width, float epsilon) {
-    return rsqrtf(squares / static_cast<float>(width) + epsilon);
+    return rsqrtf(__fdividef(squares, static_cast<float>(width)) + epsilon);
 }
 
 __device__ inline float4 with_bias(const Epilogue &epilogue, float4 products, uint32_t feature) {
@@ -95,20 +95,6 @@ __device__ inline void finish_activated(const Epilogue &epilogue, uint32_t row, 
     if (feature < epilogue.width)
         store4<TYPE>(static_cast<uint16_t *>(epilogue.out) + size_t{row} * epilogue.width + feature,
                      {activate(f, v.x), activate(f, v.y), activate(f, v.z), activate(f, v.w)});
-}
-
-/* Adds to COUNT fours of a row, `stride` features apart. All are loaded before any is stored. */
-template <st_dtype TYPE, int COUNT>
-__device__ inline void finish_add(const Epilogue &epilogue, uint32_t row, uint32_t feature,
-                                  int stride, const float4 (&values)[COUNT]) {
-    uint16_t *x = static_cast<uint16_t *>(epilogue.out) + size_t{row} * epilogue.width + feature;
-    uint2 before[COUNT];
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        before[i] = *reinterpret_cast<const uint2 *>(x + i * stride);
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        store4<TYPE>(x + i * stride, unpack4<TYPE>(before[i]) + values[i]);
 }
 
 /* The vocabulary may end anywhere, and then leaves rows unaligned. */

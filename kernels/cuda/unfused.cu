@@ -168,8 +168,9 @@ void finish_normed_heads(Device *device, const Epilogue &epilogue, const uint16_
 template <st_dtype TYPE> static __global__ void add_bias_to_row(Epilogue epilogue) {
     wait_for_earlier_kernels();
     if (epilogue.kind == Epilogue::ADD) {
+        uint16_t *x = static_cast<uint16_t *>(epilogue.out) + size_t{blockIdx.x} * epilogue.width;
         for (uint32_t i = threadIdx.x * 4; i < epilogue.width; i += THREADS * 4)
-            finish_add<TYPE, 1>(epilogue, blockIdx.x, i, 0, {load4(epilogue.bias + i)});
+            store4<TYPE>(x + i, load4<TYPE>(x + i) + load4(epilogue.bias + i));
         return;
     }
     float *logits = static_cast<float *>(epilogue.out) + size_t{blockIdx.x} * epilogue.width;

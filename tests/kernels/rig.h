@@ -29,6 +29,9 @@ void rig_run(back_end kind, void (*cases)(rig *));
     Test(cpu, cases) {                                                                             \
         rig_run(CPU, cases);                                                                       \
     }                                                                                              \
+    BOTH_TIERS(cases)
+
+#define BOTH_TIERS(cases)                                                                          \
     Test(cuda, cases) {                                                                            \
         rig_run(CUDA_PORTABLE, cases);                                                             \
     }                                                                                              \

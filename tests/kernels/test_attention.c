@@ -233,6 +233,28 @@ static void attend_window(rig *r) {
 }
 EVERY_BACK_END(attend_window)
 
+/* For the race check, which is too slow for the lists above: rings that go round, ragged tiles,
+ * heads that span several runs, and several jobs for each of Hopper's persistent blocks. */
+static void attend_briefly(rig *r) {
+    static const geometry BRIEF_MODELS[] = {HEADS(2, 1, 64, 16), HEADS(2, 1, 128, 64)};
+    static const attention_case BRIEF[] = {
+        {"decodes and a chunk", {{1, 1500, 1, 0}, {5, 0, 1, 200}, {1, 300, 140, 0}}}};
+    CHECK_ALL(r, BRIEF_MODELS, BRIEF);
+}
+BOTH_TIERS(attend_briefly)
+
+static void attend_many_jobs_briefly(rig *r) {
+    static const geometry MODEL = HEADS(9, 3, 64, 64);
+    check_case(r, &MODEL, &(attention_case){"many prompts", {{45, 0, 3, 0}}}, 0);
+}
+BOTH_TIERS(attend_many_jobs_briefly)
+
+static void attend_long_runs_briefly(rig *r) {
+    static const geometry MODEL = HEADS(8, 8, 128, 64);
+    check_case(r, &MODEL, &(attention_case){"long decodes", {{3, 2800, 1, 100}}}, 0);
+}
+BOTH_TIERS(attend_long_runs_briefly)
+
 static void attend_large(rig *r) {
     CHECK_ALL(r, LARGE_MODELS, LARGE);
 }

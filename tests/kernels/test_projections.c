@@ -204,6 +204,34 @@ static void add_positions(rig *r) {
 }
 EVERY_BACK_END(add_positions)
 
+static void check_rows(rig *r, layer_kind kind, const geometry *model, const uint32_t *rows) {
+    weights matrix = weights_create(r, model, kind);
+    for (; *rows > 0; rows++)
+        check_batch(r, model, (projection){.kind = kind, .matrix = &matrix},
+                    mixed_batch(r, model, *rows, 0, 0), 0);
+    weights_free(r, &matrix);
+}
+
+/* The race check is too slow for the lists above. These take each kernel through shared memory:
+ * with so many inputs that Hopper splits them and goes round its rings, and with few. */
+static void project_split_briefly(rig *r) {
+    static const geometry WIDE = {3648, 64, 130, 1, 1, 64, 16, DUMMY, .biased = true};
+    static const geometry DEEP = {136, 3648, 64, 1, 1, 64, 16, DUMMY, .tied = false};
+    check_rows(r, QKV, &WIDE, (uint32_t[]){7, 128, 0});
+    check_rows(r, GATE_UP, &WIDE, (uint32_t[]){16, 64, 0});
+    check_rows(r, HEAD, &WIDE, (uint32_t[]){17, 0});
+    check_rows(r, DOWN, &DEEP, (uint32_t[]){32, 127, 0});
+}
+BOTH_TIERS(project_split_briefly)
+
+static void project_briefly(rig *r) {
+    for (layer_kind kind = QKV; kind <= HEAD; kind++)
+        check_rows(r, kind, &SMALL[0], (uint32_t[]){17, 128, 129, 0});
+    check_rows(r, UP, &LAYER_NORMED[0], (uint32_t[]){9, 0});
+    check_rows(r, QKV, &HEAD_NORMED[0], (uint32_t[]){9, 0});
+}
+BOTH_TIERS(project_briefly)
+
 /* Hopper takes many rows in a kernel of its own only when its tiles fill the card. These fill 132
  * multiprocessors, with few inputs so that they are quick. An odd number of 128 rows leaves a block
  * of the last cluster idle, and over 2,048 rows go in two bands. */
@@ -241,12 +269,8 @@ static const full_card MORE_WAVES[] = {
 };
 
 static void check_full_cards(rig *r, const full_card *cases, size_t count) {
-    for (const full_card *c = cases; c < cases + count; c++) {
-        weights matrix = weights_create(r, &c->model, c->kind);
-        check_batch(r, &c->model, (projection){.kind = c->kind, .matrix = &matrix},
-                    mixed_batch(r, &c->model, c->rows, 0, 0), 0);
-        weights_free(r, &matrix);
-    }
+    for (const full_card *c = cases; c < cases + count; c++)
+        check_rows(r, c->kind, &c->model, (uint32_t[]){c->rows, 0});
 }
 
 static void one_wave(rig *r) {
@@ -259,6 +283,15 @@ static void more_waves(rig *r) {
 
 Test(cuda_sm90, project_many_rows) {
     rig_run(CUDA_SM90, one_wave);
+}
+
+static void round_the_ring(rig *r) {
+    static const full_card DEEP = FULL_GATED(250, 328, 53, 96, false);
+    check_full_cards(r, &DEEP, 1);
+}
+
+Test(cuda_sm90, project_many_rows_briefly) {
+    rig_run(CUDA_SM90, round_the_ring);
 }
 
 Test(cuda_sm90, project_many_rows_large) {

@@ -249,7 +249,7 @@ template <st_dtype TYPE, int DIM> struct Consumer {
             start_sums(tiles, last > first);
             finish_sums();
             store(softmax, job);
-            shared.query_pipe.empty[stage].arrive_warp();
+            shared.query_pipe.empty[stage].arrive(); // Every thread has read the job.
         }
         if (group == 0)
             sync_threads(TURN, 2 * WARPGROUP);
@@ -268,7 +268,7 @@ __global__ __launch_bounds__(THREADS,
         for (auto *pipe : {&shared.query_pipe, &shared.key_pipe, &shared.value_pipe}) {
             for (int stage = 0; stage < STAGES; stage++) {
                 pipe->full[stage].init(1);
-                pipe->empty[stage].init(CONSUMER_WARPS);
+                pipe->empty[stage].init(CONSUMER_WARPS * (pipe == &shared.query_pipe ? WARP : 1));
             }
         }
         shared.ragged_values.init(1);
