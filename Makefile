@@ -121,7 +121,7 @@ run: all
 	    $(if $(MODEL),--model $(call quote,$(MODEL))) $(ARGS)
 
 # PREBUILT= names a folder that holds the programs already, such as a bundle.
-bench: $(if $(PREBUILT),,all)
+bench: $(if $(PREBUILT),,all $(BUILD)/bench-kernels)
 	@python3 -u bench/run.py --stserve $(or $(PREBUILT),$(BUILD))/stserve $(ARGS)
 
 PROGRAMS ?= stserve stctl tests/kernels bench-kernels

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import load
+import rows
 import run
 import shape
 from load import BenchError, Request, Result
@@ -113,7 +114,7 @@ def meets_bounds(options: argparse.Namespace, model: Path) -> bool:
         f"cache.blocks={POOL_BLOCKS}",
         f"cache.block_tokens={options.block_tokens}",
         f"cache.host_gib={options.host_gib}",
-        *run.GOODPUT_SETTINGS,
+        *rows.GOODPUT_SETTINGS,
         *options.set,
     ]
     vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]

@@ -1,4 +1,4 @@
-"""Draws the rows of `make bench`'s JSON that have a peer, as an SVG on the standard output."""
+"""Draws the steps in `make bench`'s JSON beside the peer's, as an SVG on the standard output."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
     report = json.loads(parser.parse_args().report.read_text())
-    rows = [row for row in report["rows"].values() if "ratio" in row]
+    rows = [row for row in report["rows"].values() if "ratio" in row and "backend" in row]
     height = TOP + PITCH * len(rows) + 8
     print(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" width="760"'

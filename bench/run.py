@@ -11,83 +11,19 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import load
-import measure
+import rows
 import shape
+import startup
 from load import BenchError
 from measure import Target
+from rows import Row
 
 Figures = dict[str, dict[str, Any]]
-THROUGHPUT_SETTINGS = ("slo=false",)
-GOODPUT_SETTINGS = (
-    f"slo.ttft_ms={measure.TTFT_OBJECTIVE_S * 1e3}",
-    f"slo.tpot_ms={measure.TPOT_OBJECTIVE_S * 1e3}",
-)
-
-
-@dataclass
-class Row:
-    name: str
-    title: str
-    take: Callable[[Target], float]
-    limit_ms: float | None = None  # what an H100's bandwidth or GEMMs allow; rows that have a peer
-    settings: tuple[str, ...] = ()
-
-
-def _decode_row(batch: int, limit_ms: float) -> Row:
-    take = partial(measure.tpot_ms, batch=batch)
-    return Row(f"decode_{batch}x1024", f"TPOT, {batch} x 1,024, ms", take, limit_ms)
-
-
-def _prefill_row(tokens: int, limit_ms: float) -> Row:
-    take = partial(measure.ttft_ms, prompt_tokens=tokens)
-    return Row(f"prefill_{tokens}", f"TTFT, {tokens:,} tokens, ms", take, limit_ms)
-
-
-def _throughput_row(count: int, tokens: int) -> Row:
-    take = partial(measure.tokens_per_s, count=count, prompt_tokens=tokens, output_tokens=128)
-    title = f"Output tokens/s, {count:,} x ({tokens:,} in, 128 out)"
-    return Row(f"throughput_{tokens}", title, take, settings=THROUGHPUT_SETTINGS)
-
-
-def _sampling_ratio(target: Target) -> float:
-    sampled = measure.tpot_ms(target, 128, {"temperature": 0.8, "top_p": 0.95})
-    return sampled / measure.tpot_ms(target, 128)
-
-
-STEP_ROWS = [
-    _decode_row(1, 4.90),
-    _decode_row(32, 6.24),
-    _decode_row(128, 10.41),
-    _decode_row(256, 15.96),
-    _prefill_row(2048, 45),
-    _prefill_row(8192, 195),
-]
-SERVER_ROWS = [
-    Row("sampling", "TPOT sampled over greedy, 128 x 1,024", _sampling_ratio),
-    _throughput_row(3000, 128),
-    _throughput_row(300, 2048),
-]
-
-
-def choose_rows(options: argparse.Namespace) -> list[Row]:
-    server_rows = list(SERVER_ROWS)
-    if options.trace:
-        lengths = measure.read_trace(options.trace)
-        take = partial(measure.goodput, lengths=lengths, rates=options.rates)
-        server_rows.append(Row("goodput", "Goodput, requests/s", take, settings=GOODPUT_SETTINGS))
-    known = {row.name: [row] for row in STEP_ROWS + server_rows}
-    known |= {"steps": STEP_ROWS, "server": server_rows, "all": STEP_ROWS + server_rows}
-    names = options.rows.split(",")
-    for name in names:
-        if name not in known:
-            raise BenchError(f"no row {name}; use {', '.join(known)}, or goodput with --trace")
-    return list({row.name: row for name in names for row in known[name]}.values())
 
 
 def status(address: load.Address) -> Any:
@@ -120,50 +56,80 @@ def serving(stserve: Path, model: Path, settings: Sequence[str]) -> Iterator[loa
             process.terminate()
 
 
-def time_server(options: argparse.Namespace, rows: Sequence[Row], vocabulary: int) -> Figures:
+def record(figures: Figures, row: Row, take: Callable[[], float]) -> None:
     """A row that fails is recorded as failed, and the others are still taken."""
-    figures: Figures = {row.name: {"title": row.title} for row in rows}
-    for settings in dict.fromkeys(row.settings for row in rows):
-        all_settings = ["device=cuda", *settings, *options.set]
-        with serving(options.stserve, options.model, all_settings) as address:
-            target = Target(address, vocabulary)
-            backend = status(address)["workers"][0]["backend"]
-            load.run(address, [load.Request(target.prompt(64), 8)])
-            for row in (row for row in rows if row.settings == settings):
-                began = time.monotonic()
-                figure = figures[row.name]
-                figure.update(backend=backend, settings=all_settings)
-                try:
-                    wait_idle(address)
-                    figure["ours"] = round(row.take(target), 3)
-                except (BenchError, OSError) as error:
-                    figure["error"] = str(error)
-                outcome = figure.get("ours", figure.get("error"))
-                print(f"{row.name}: {outcome} (took {time.monotonic() - began:.1f} s)")
-    return figures
+    began, figure = time.monotonic(), figures[row.name]
+    try:
+        figure["ours"] = round(take(), 3)
+    except (BenchError, OSError) as error:
+        figure["error"] = str(error)
+    outcome = figure.get("ours", figure.get("error"))
+    print(f"{row.name}: {outcome} (took {time.monotonic() - began:.1f} s)")
 
 
-def add_peer(figures: Figures) -> bool:
+def take_when_idle(row: Row, target: Target) -> float:
+    assert row.take
+    wait_idle(target.address)
+    return row.take(target)
+
+
+def time_servers(options: argparse.Namespace, chosen: Sequence[Row], figures: Figures) -> None:
+    """Rows of one shape and the same settings share a server."""
+    for other, extra in dict.fromkeys((row.other_shape, row.settings) for row in chosen):
+        settings = ["device=cuda", *extra, *options.set]
+        with tempfile.TemporaryDirectory() as scratch:
+            model = options.model or shape.write(Path(scratch), **shape.OTHERS.get(other or "", {}))
+            vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+            with serving(options.stserve, model, settings) as address:
+                target = Target(address, vocabulary)
+                backend = status(address)["workers"][0]["backend"]
+                load.run(address, [load.Request(target.prompt(64), 8)])
+                for row in chosen:
+                    if (row.other_shape, row.settings) == (other, extra):
+                        figures[row.name].update(backend=backend, settings=settings)
+                        record(figures, row, partial(take_when_idle, row, target))
+
+
+def time_kernels(options: argparse.Namespace, chosen: Sequence[Row], figures: Figures) -> None:
+    command = [options.stserve.with_name("bench-kernels").absolute()]
+    command += ["--portable"] if "cuda.portable=true" in options.set else []
+    command += [row.task for row in chosen]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    for row, line in zip(chosen, done.stdout.splitlines(), strict=False):
+        figures[row.name]["ours"] = json.loads(line)["layer_us"]
+
+
+def add_peer(suites: Sequence[str], figures: Figures) -> bool:
     print("Timing the peer, which first compiles for about a minute")
-    command = [sys.executable, str(Path(__file__).with_name("pytorch_peer.py")), "steps"]
+    command = [sys.executable, str(Path(__file__).with_name("pytorch_peer.py")), *suites]
     peer = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if peer.returncode:
         print("The peer needs PyTorch with CUDA; install it, or pass --no-peer", file=sys.stderr)
         return False
-    for key, peer_ms in json.loads(peer.stdout.splitlines()[-1]).items():
-        if figure := figures.get(key.removesuffix("_ms")):
-            figure["peer"] = peer_ms
+    for name_and_unit, value in json.loads(peer.stdout.splitlines()[-1]).items():
+        if figure := figures.get(name_and_unit.rpartition("_")[0]):
+            figure["peer"] = value
             if "ours" in figure:
-                figure["ratio"] = round(figure["ours"] / peer_ms, 3)
+                figure["ratio"] = round(figure["ours"] / value, 3)
     return True
 
 
+def add_limits(chosen: Sequence[Row], figures: Figures) -> None:
+    for row in chosen:
+        figure = figures[row.name]
+        if row.limit:
+            figure["limit"] = round(row.limit, 3)
+            if "ours" in figure:
+                figure["limit_ratio"] = round(figure["ours"] / row.limit, 3)
+
+
 def print_table(figures: Figures) -> None:
-    columns = {"ours": "Ours", "peer": "Peer", "limit": "H100 limit", "ratio": "Ours/peer"}
-    print(f"\n{'Work':<46}" + "".join(f"{heading:>12}" for heading in columns.values()))
+    columns = {"ours": "Ours", "peer": "Peer", "ratio": "Ours/peer"}
+    columns |= {"limit": "H100 limit", "limit_ratio": "Ours/limit"}
+    print(f"\n{'Work':<46}" + "".join(f"{heading:>11}" for heading in columns.values()))
     for figure in figures.values():
         cells = (f"{figure[key]:,.2f}" if key in figure else "-" for key in columns)
-        print(f"{figure['title']:<46}" + "".join(f"{cell:>12}" for cell in cells))
+        print(f"{figure['title']:<46}" + "".join(f"{cell:>11}" for cell in cells))
 
 
 def gpu_name(gpu: str) -> str | None:
@@ -176,15 +142,15 @@ def gpu_name(gpu: str) -> str | None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join(row.name for row in STEP_ROWS + SERVER_ROWS)
+    names = ", ".join(row.name for row in rows.choose(["all"], None, []))
     add = parser.add_argument
     add("--stserve", type=Path, default=Path("build/stserve"), help="the program to time")
-    add("--model", type=Path, metavar="DIR", help="a model folder (default: Llama-3.1-8B's shape)")
-    add("--rows", default="steps", help=f"steps (default), server, all, or of {names}, goodput")
+    add("--model", type=Path, metavar="DIR", help="serve this, not Llama-3.1-8B's shape")
+    add("--rows", default="all", help=f"of all, steps, server, shapes, attention, {names}, goodput")
     add("--no-peer", action="store_true", help="time only stserve")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to stserve")
     add("--trace", type=Path, metavar="CSV", help="Azure's conversation trace, for goodput")
-    add("--rates", type=float, nargs="+", default=[20, 23], help="requests/s to try for goodput")
+    add("--rates", type=float, nargs="+", default=[20], help="requests/s to try for goodput")
     add("--output", type=Path, default=Path("build/bench.json"), help="where the JSON goes")
     options = parser.parse_args()
     if min(options.rates) <= 0:
@@ -193,24 +159,32 @@ def parse_options() -> argparse.Namespace:
 
 
 def bench(options: argparse.Namespace) -> bool:
-    rows = choose_rows(options)
+    chosen = rows.choose(options.rows.split(","), options.trace, options.rates)
+    if options.model:
+        chosen = [row for row in chosen if row.take and not row.other_shape]
+        if not chosen:
+            raise BenchError("these rows have shapes of their own; leave --model out")
     options.output.parent.mkdir(parents=True, exist_ok=True)
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    model_name = str(options.model or "Llama-3.1-8B shape")
-    with tempfile.TemporaryDirectory() as scratch:
-        options.model = options.model or shape.write(Path(scratch))
-        config = json.loads((options.model / "config.json").read_text())
-        figures = time_server(options, rows, config["vocab_size"])
+
+    figures: Figures = {row.name: {"title": row.title} for row in chosen}
+    time_servers(options, [row for row in chosen if row.take], figures)
+    if kernel_rows := [row for row in chosen if row.task]:
+        time_kernels(options, kernel_rows, figures)
+    if rows.STARTUP in chosen:
+        record(figures, rows.STARTUP, partial(startup.median_start_s, options.stserve))
     ok = all("ours" in figure for figure in figures.values())
-    # The peer and the limits belong to one shape.
-    if shape.DIMENSIONS.items() <= config.items():
-        compared = {row.name: row.limit_ms for row in rows if row.limit_ms}
-        for name, limit_ms in compared.items():
-            figures[name]["limit"] = limit_ms
-        if compared and not options.no_peer:
-            ok &= add_peer(figures)
+    if not options.model:
+        add_limits(chosen, figures)
+        suites = list(dict.fromkeys(row.peer_suite for row in chosen if row.peer_suite))
+        if suites and not options.no_peer:
+            ok &= add_peer(suites, figures)
+
     print_table(figures)
+    if options.rows == "all" and not options.trace:
+        print("Goodput was left out: it needs --trace")
+    model_name = str(options.model or "Llama-3.1-8B shape")
     report = {"model": model_name, "gpu": gpu_name(gpu), "rows": figures}
     options.output.write_text(json.dumps(report, indent=2) + "\n")
     print(f"\nWrote {options.output}")

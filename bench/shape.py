@@ -1,4 +1,4 @@
-"""A model folder with Llama-3.1-8B's published dimensions and no weights."""
+"""Model folders with published dimensions and no weights: Llama-3.1-8B's, unless changed."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ DIMENSIONS = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     **DIMENSIONS,
@@ -33,6 +33,47 @@ CONFIG = {
     "torch_dtype": "bfloat16",
     "eos_token_id": 128001,
 }
+OTHERS: dict[str, dict[str, Any]] = {
+    "llama-3.2-1b": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen2.5-7b": {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+        "rope_scaling": None,
+    },
+    "llama-2-7b": {
+        "intermediate_size": 11008,
+        "num_key_value_heads": 32,
+        "vocab_size": 32000,
+        "max_position_embeddings": 4096,
+        "rope_scaling": None,
+        "torch_dtype": "float16",
+    },
+}
+
+
+def layer_kv_bytes(config: dict[str, Any]) -> int:
+    """One token's key and value in one layer."""
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    return int(4 * head_dim * config["num_key_value_heads"])
+
+
+def step_bytes(config: dict[str, Any], cached_tokens: int) -> int:
+    """What a decode step must read: every matrix but the embedding, and the cache."""
+    hidden, kv_bytes = config["hidden_size"], layer_kv_bytes(config)
+    layer = 2 * hidden * (2 * hidden + 3 * config["intermediate_size"]) + hidden * kv_bytes
+    layers = config["num_hidden_layers"] * (layer + cached_tokens * kv_bytes)
+    return int(layers + 2 * hidden * config["vocab_size"])
 
 
 def _tokenizer(size: int) -> dict[str, object]:

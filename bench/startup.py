@@ -1,19 +1,18 @@
 """Times stserve from start to ready, on 16 GB of safetensors that are in the page cache."""
 
-import argparse
 import json
 import math
 import random
 import statistics
 import struct
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import shape
+from load import BenchError
 
 STARTS = 3
 NOISE_VALUES = 1 << 24
@@ -65,21 +64,12 @@ def start_s(stserve: Path, model: Path) -> float:
         taken = time.monotonic() - began
         process.terminate()
     if not ready:
-        sys.exit("stserve did not start; its log is above")
+        raise BenchError("stserve did not start; its log is above")
     return taken
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stserve", type=Path, default=Path("build/stserve"))
-    options = parser.parse_args()
+def median_start_s(stserve: Path) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         model = shape.write(Path(scratch))
         write_weights(model / "model.safetensors")
-        times = [start_s(options.stserve, model) for _ in range(STARTS)]
-    each = ", ".join(f"{taken:.2f}" for taken in times)
-    print(f"Start to ready: {statistics.median(times):.2f} s (the median of {each})")
-
-
-if __name__ == "__main__":
-    main()
+        return statistics.median(start_s(stserve, model) for _ in range(STARTS))

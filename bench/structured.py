@@ -11,6 +11,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import rows
 import run
 from load import Address, BenchError
 
@@ -87,7 +88,7 @@ def parse_options() -> argparse.Namespace:
 def meets_bound(options: argparse.Namespace) -> bool:
     prompts = [random.Random(i).choices(range(256), k=options.prompt_tokens) for i in range(BATCH)]
     cases = {"no schema": None, **SCHEMAS}
-    settings = ["device=cuda", *run.THROUGHPUT_SETTINGS, *options.set]
+    settings = ["device=cuda", *rows.THROUGHPUT_SETTINGS, *options.set]
     with run.serving(options.stserve, options.model, settings) as address:
         # This puts the prompts in the prefix cache, and has the worker index its vocabulary.
         seconds(address, prompts, 2, rows_of())

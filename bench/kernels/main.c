@@ -120,14 +120,8 @@ int main(int argc, char **argv) {
         return 2;
     }
     rig *r = rig_create(shape, portable);
-    for (; i < argc; i++) {
-        if (strchr(argv[i], '=')) {
-            putenv(argv[i]);
-            printf("%s\n", argv[i]);
-            continue;
-        } // TUNE
+    for (; i < argc; i++)
         run_task(r, shape, argv[i], run_ms);
-    }
     rig_free(r);
     return 0;
 }

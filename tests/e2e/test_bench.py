@@ -8,6 +8,8 @@ import pytest
 
 import load
 import measure
+import rows
+import shape
 from harness import ROOT, STCTL, STSERVE
 
 PROMPT_TOKENS = 900
@@ -27,6 +29,19 @@ def test_tpot_is_taken_where_the_mean_context_is_1024():
 @pytest.mark.parametrize("other", [timeline(200), timeline(1, 120), timeline(1, 1)])
 def test_tpot_is_refused_unless_the_whole_batch_decodes_throughout(other):
     assert measure.window_step_s([timeline(1), other], PROMPT_TOKENS) is None
+
+
+def test_a_step_reads_the_published_weights_but_the_embedding():
+    # Llama-3.1-8B has 8,030,261,248 parameters, 266,240 of them in norms, and 128 KiB a token.
+    matrices = 8_030_261_248 - 266_240 - 128256 * 4096
+    assert shape.step_bytes(shape.CONFIG, 1024) == 2 * matrices + 1024 * 128 * 1024
+
+
+def test_rows_are_chosen_singly_and_in_groups():
+    chosen = rows.choose(["prefill_2048", "shapes", "qwen2.5-7b"], None, [20])
+    assert [row.name for row in chosen] == ["prefill_2048", *shape.OTHERS]
+    with pytest.raises(load.BenchError, match=r"no row goodput.*--trace"):
+        rows.choose(["goodput"], None, [20])
 
 
 def test_a_refused_request_spoils_the_run(server):
