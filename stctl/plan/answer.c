@@ -12,9 +12,13 @@ enum {
     MOST_SIMULATED_GPUS = 32,
     LEAST_REQUESTS = 1000,
     MOST_REQUESTS_A_GPU = 1000,
+    /* What bounds the planner's own time: output tokens, and prompt tokens that cost it as much. */
+    MOST_TOKENS_A_GPU = 400000,
+    PROMPT_TOKENS_AS_ONE = 16,
 };
-/* Of arrivals: long enough for a queue to show that it is growing. */
-static const double SIMULATED_S = 40;
+/* Arrivals last long enough for a queue to show that it is growing. Workers put long prompts off
+ * for ten times the TTFT objective, and until well after that an overload passes for goodput. */
+static const double LEAST_SIMULATED_S = 40, SIMULATED_TTFTS = 60;
 
 typedef struct {
     st_plan_question *question;
@@ -135,15 +139,27 @@ static void list_candidates(planning *p, const st_topology *named, size_t named_
         ST_PUSH(&p->candidates, chosen[i]);
 }
 
+static uint32_t affordable_requests(const planning *p) {
+    const st_workload *workload = &p->question->workload;
+    uint32_t count = 0;
+    for (uint64_t tokens = 0;
+         count < workload->count && tokens < (uint64_t)MOST_TOKENS_A_GPU * p->part.gpus; count++) {
+        const st_trace_entry *entry = workload->requests[count].entry;
+        tokens += entry->output_tokens + entry->prompt_tokens / PROMPT_TOKENS_AS_ONE;
+    }
+    return count;
+}
+
 static void settle_request_count(planning *p) {
     st_workload *workload = &p->question->workload;
     double rate = 0;
     for (size_t i = 0; i < p->candidates.count; i++)
         rate =
             fmax(rate, fmax(p->candidates.items[i].estimate, p->candidates.items[i].goodput.rate));
+    double wanted = rate * fmax(LEAST_SIMULATED_S, SIMULATED_TTFTS * p->scenario.ttft_s);
+    wanted = ceil(fmin(wanted, affordable_requests(p)) / 100) * 100;
     if (workload->options.requests == 0)
-        workload->count = (uint32_t)fmin(fmax(ceil(rate * SIMULATED_S / 100) * 100, LEAST_REQUESTS),
-                                         workload->count);
+        workload->count = (uint32_t)fmin(fmax(wanted, LEAST_REQUESTS), workload->count);
     use_requests(p, workload->count);
 }
 

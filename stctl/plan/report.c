@@ -6,6 +6,7 @@
 #include "stctl/plan/plan.h"
 
 static const double CLOSE_CALL = 1.03; /* as near as the search comes */
+static const double SHORT_RUN_TTFTS = 30;
 
 static bool is_ranked(const st_plan_question *question) {
     return question->workload.options.rates.count == 0;
@@ -74,6 +75,18 @@ static void write_verdict(const st_plan_answer *answer, st_buf *out) {
                       winner, best->forecast.rate / rival->forecast.rate, loser);
 }
 
+static void warn_of_a_short_run(const st_plan_question *question, const st_plan_answer *answer,
+                                st_buf *out) {
+    const st_plan_row *best = answer->rows.items;
+    double span_s = (double)best->forecast.count * answer->parts / best->forecast.rate;
+    if (!best->unbounded && span_s < SHORT_RUN_TTFTS * question->workload.options.ttft_s)
+        st_buf_printf(
+            out,
+            "\nAt the best rate these requests last only %.3g s, and a queue may still have "
+            "been growing.\nRaise --requests to plan for a sustained load.\n",
+            span_s);
+}
+
 void st_plan_write_text(const st_plan_question *question, const st_plan_answer *answer,
                         st_buf *out) {
     write_premises(question, answer, out);
@@ -91,8 +104,10 @@ void st_plan_write_text(const st_plan_question *question, const st_plan_answer *
                   "TPOT p90, ms");
     for (size_t i = 0; i < answer->rows.count; i++)
         write_row(&answer->rows.items[i], width, out);
-    if (is_ranked(question))
-        write_verdict(answer, out);
+    if (!is_ranked(question))
+        return;
+    write_verdict(answer, out);
+    warn_of_a_short_run(question, answer, out);
 }
 
 static void write_number(st_buf *out, const char *key, double value) {

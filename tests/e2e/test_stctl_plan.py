@@ -106,6 +106,13 @@ def test_it_says_who_wins_and_what_it_assumed(plan, flags, verdict):
     assert all(words in text for words in (verdict, "SIMULATED", "ASSUMED")), text
 
 
+def test_a_run_lasts_for_many_ttft_objectives_or_says_that_it_is_short(plan):
+    flags = "--prompt-tokens 1000 --output-tokens 1 --gpus 2 --layout both:1 --ttft-ms 2000"
+    assert json.loads(plan(f"{flags} --rate 12.5 --json").stdout)["workload"]["requests"] == 1500
+    assert "sustained load" in plan(f"{flags} --requests 300").stdout
+    assert "sustained load" not in plan(f"{flags} --requests 300 --ttft-ms 100").stdout
+
+
 def test_a_model_that_fills_a_gpu_is_divided_within_nodes(plan, tmp_path):
     flags = f"{SMALL} --tpot-ms 30 --gpus 4 --json --output {tmp_path}/out.json --gpus-per-node"
     rows = layouts(plan(f"{flags} 2", num_hidden_layers=64))
