@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/memory.h"
@@ -105,4 +106,11 @@ uint32_t st_machine_processors(void) {
     limit_processors(&processors, read_number(VERSION_1, "cpu.cfs_quota_us", "", 0),
                      read_number(VERSION_1, "cpu.cfs_period_us", "", 0));
     return processors;
+}
+
+uint64_t st_machine_raise_file_limit(void) {
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &files);
+    bool raised = setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0;
+    return raised ? files.rlim_max : files.rlim_cur;
 }

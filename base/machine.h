@@ -11,3 +11,6 @@ typedef struct {
 st_machine_memory st_machine_read_memory(void);
 
 uint32_t st_machine_processors(void);
+
+/* Lets the process open as many files as it can be allowed, and returns how many. */
+uint64_t st_machine_raise_file_limit(void);

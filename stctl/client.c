@@ -5,8 +5,9 @@
 #include <string.h>
 
 #include "base/key_file.h"
+#include "stctl/interrupt.h"
 
-enum { MAX_OBJECT_BYTES = 256 << 20, CONNECT_S = 10, GET_S = 30 };
+enum { MAX_OBJECT_BYTES = 256 << 20, CONNECT_S = 10, GET_S = 30, KEEP_ALIVE_S = 10 };
 
 static st_str trimmed(st_str text) {
     if (text.length >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0)
@@ -112,13 +113,23 @@ static bool deliver(const transfer *t, st_str text) {
     return ok;
 }
 
+/* Of an event stream, only the objects count: not comments, blank lines or [DONE]. */
+static bool deliver_line(const transfer *t, st_str line) {
+    static const char FIELD[] = "data:";
+    size_t skipped = strlen(FIELD);
+    line = trimmed(line);
+    if (line.length >= skipped && memcmp(line.data, FIELD, skipped) == 0)
+        line = trimmed((st_str){line.data + skipped, line.length - skipped});
+    return line.length == 0 || line.data[0] == ':' || st_str_is(line, "[DONE]") || deliver(t, line);
+}
+
 static bool deliver_lines(transfer *t) {
     for (;;) {
         const char *end = memchr(t->pending.data, '\n', t->pending.length);
         if (!end)
             return true;
         st_str line = {t->pending.data, (size_t)(end - t->pending.data) + 1};
-        if (!deliver(t, line))
+        if (!deliver_line(t, line))
             return false;
         st_buf_consume(&t->pending, line.length);
     }
@@ -136,7 +147,19 @@ static size_t receive(const char *bytes, size_t size, size_t count, void *contex
     return t->failed ? 0 : size * count;
 }
 
+static int is_interrupted(void *context, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
+                          curl_off_t sent) {
+    (void)context, (void)to_get, (void)got, (void)to_send, (void)sent;
+    return st_interrupt_pending() != 0;
+}
+
 static st_exit finish(const transfer *t, CURLcode code, st_error *error) {
+    if (t->call->status)
+        *t->call->status = http_status(t);
+    if (code != CURLE_OK && st_interrupt_pending()) {
+        st_error_set(error, "interrupted");
+        return ST_EXIT_INTERRUPTED;
+    }
     if (t->failed)
         return ST_EXIT_FAILED;
     if (code != CURLE_OK && http_status(t) == 0) {
@@ -165,6 +188,13 @@ void st_client_aim(CURL *curl, const char *url) {
     free(hosts);
 }
 
+void st_client_bound_silence(CURL *curl) {
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_S);
+    curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L);
+    curl_easy_setopt(curl, CURLOPT_TCP_KEEPIDLE, (long)KEEP_ALIVE_S);
+    curl_easy_setopt(curl, CURLOPT_TCP_KEEPINTVL, (long)KEEP_ALIVE_S);
+}
+
 st_exit st_client_call(const st_client *client, const st_call *call, st_error *error) {
     char *url = st_format("%s%s", client->url, call->path);
     transfer t = {.call = call, .url = url, .curl = curl_easy_init(), .error = error};
@@ -177,12 +207,14 @@ st_exit st_client_call(const st_client *client, const st_call *call, st_error *e
     curl_easy_setopt(t.curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(t.curl, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(t.curl, CURLOPT_WRITEDATA, &t);
-    curl_easy_setopt(t.curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_S);
+    curl_easy_setopt(t.curl, CURLOPT_XFERINFOFUNCTION, is_interrupted);
+    curl_easy_setopt(t.curl, CURLOPT_NOPROGRESS, 0L);
+    st_client_bound_silence(t.curl);
     st_client_aim(t.curl, url);
     if (call->body)
         curl_easy_setopt(t.curl, CURLOPT_POSTFIELDS, call->body);
     else
-        curl_easy_setopt(t.curl, CURLOPT_TIMEOUT, (long)GET_S);
+        curl_easy_setopt(t.curl, CURLOPT_TIMEOUT, call->timeout_s ? call->timeout_s : (long)GET_S);
 
     st_exit outcome = finish(&t, curl_easy_perform(t.curl), error);
     curl_easy_cleanup(t.curl);
@@ -190,4 +222,20 @@ st_exit st_client_call(const st_client *client, const st_call *call, st_error *e
     st_buf_free(&t.pending);
     free(url);
     return outcome;
+}
+
+static bool take_model(void *name, const st_json *reply, st_str text, st_error *error) {
+    (void)text;
+    st_str id;
+    if (!st_json_string(st_json_get(st_json_first(st_json_get(reply, "data")), "id"), &id))
+        return st_fail(error, "the reply lists no model, so it is not stserve's; check --url");
+    st_buf_clear(name);
+    st_buf_append_str(name, id);
+    return true;
+}
+
+st_exit st_client_model(const st_client *client, st_buf *name, long *status, st_error *error) {
+    st_call call = {.path = "/v1/models", .on_reply = take_model, .context = name};
+    call.status = status;
+    return st_client_call(client, &call, error);
 }

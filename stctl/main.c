@@ -4,28 +4,34 @@
 
 #include "base/version.h"
 #include "stctl/command.h"
+#include "stctl/interrupt.h"
 #include "stctl/output.h"
 
 #define DEFAULT_URL "http://127.0.0.1:8000"
 
-static const st_command *const COMMANDS[] = {
-    &ST_COMMAND_STATUS, &ST_COMMAND_GENERATE, &ST_COMMAND_REQUESTS, &ST_COMMAND_CANCEL,
-    &ST_COMMAND_DRAIN,  &ST_COMMAND_RESUME,   &ST_COMMAND_RESTART,  &ST_COMMAND_ROLE,
-    &ST_COMMAND_CACHE,  &ST_COMMAND_PULL,     &ST_COMMAND_BENCH,    &ST_COMMAND_PLAN,
+const st_command *const ST_COMMANDS[] = {
+    &ST_COMMAND_STATUS,     &ST_COMMAND_TOP,      &ST_COMMAND_GENERATE, &ST_COMMAND_CHAT,
+    &ST_COMMAND_BATCH,      &ST_COMMAND_REQUESTS, &ST_COMMAND_CANCEL,   &ST_COMMAND_DRAIN,
+    &ST_COMMAND_RESUME,     &ST_COMMAND_RESTART,  &ST_COMMAND_ROLE,     &ST_COMMAND_CACHE,
+    &ST_COMMAND_PULL,       &ST_COMMAND_BENCH,    &ST_COMMAND_PLAN,     &ST_COMMAND_DOCTOR,
+    &ST_COMMAND_COMPLETION,
 };
+const size_t ST_COMMAND_COUNT = ST_COUNT(ST_COMMANDS);
+
 static const st_flag COMMON_FLAGS[] = {ST_COMMON_FLAGS};
 static const char COMMON_HELP[] =
     "  --url URL        the server (STCTL_URL, or else " DEFAULT_URL ")\n"
     "  --key-file FILE  a file that holds the key to send\n"
-    "  --json           print the server's JSON reply\n";
+    "  --json           print the result as JSON\n";
 
 static void print_overview(FILE *stream) {
     fputs("Looks at and uses a running stserve.\n\nUsage: stctl COMMAND [FLAG]...\n\n", stream);
-    for (size_t i = 0; i < ST_COUNT(COMMANDS); i++)
-        fprintf(stream, "  %-16s %s\n", COMMANDS[i]->name, COMMANDS[i]->summary);
+    for (size_t i = 0; i < ST_COUNT(ST_COMMANDS); i++)
+        fprintf(stream, "  %-16s %s\n", ST_COMMANDS[i]->name, ST_COMMANDS[i]->summary);
     fprintf(stream,
             "\n%s  --help, --version\n\n`stctl COMMAND --help` lists a command's own flags.\n"
-            "Exit status: 0 done, 1 refused or failed, 2 bad usage, 3 no server answered.\n",
+            "Exit status: 0 done, 1 refused or failed, 2 bad usage, 3 no server answered,\n"
+            "4 a batch is complete but has failed lines, 130 interrupted.\n",
             COMMON_HELP);
 }
 
@@ -51,11 +57,11 @@ static const char *first_word(int argc, char **argv) {
 }
 
 static const st_command *find_command(const char *name, st_error *error) {
-    const char *names[ST_COUNT(COMMANDS)];
-    for (size_t i = 0; i < ST_COUNT(COMMANDS); i++) {
-        if (strcmp(name, COMMANDS[i]->name) == 0)
-            return COMMANDS[i];
-        names[i] = COMMANDS[i]->name;
+    const char *names[ST_COUNT(ST_COMMANDS)];
+    for (size_t i = 0; i < ST_COUNT(ST_COMMANDS); i++) {
+        if (strcmp(name, ST_COMMANDS[i]->name) == 0)
+            return ST_COMMANDS[i];
+        names[i] = ST_COMMANDS[i]->name;
     }
     st_error_set(error, "unknown command \"%s\"; did you mean %s? --help lists the commands", name,
                  st_str_nearest(st_str_from(name), names, ST_COUNT(names)));
@@ -134,5 +140,7 @@ int main(int argc, char **argv) {
         st_output_text(stderr, st_str_from(error.message));
         fputs("\n", stderr);
     }
+    if (outcome == ST_EXIT_INTERRUPTED)
+        st_interrupt_resend();
     return (int)outcome;
 }

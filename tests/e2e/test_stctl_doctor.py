@@ -1,0 +1,146 @@
+"""stctl doctor: on this machine, against mock NVIDIA libraries, and on a GPU if there is one."""
+
+import json
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import STSERVE, run_stctl, run_stserve
+
+
+def examine(*flags, env=None, **options):
+    """The checks by name, once the report's own consistency is checked."""
+    result = run_stctl("doctor", "--json", *flags, env=env, **options)
+    report = json.loads(result.stdout)
+    failed = any(check["status"] == "failed" for check in report["checks"])
+    assert (report["ok"], result.returncode) == (not failed, failed)
+    for check in report["checks"]:
+        assert bool(check["remedy"]) == (check["status"] in ("warning", "failed"))
+    return {check["name"]: check for check in report["checks"]}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    built = tmp_path_factory.mktemp("mock") / "mock.so"
+    source = Path(__file__).with_name("mock_nvidia.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", built, source], check=True)
+    return built
+
+
+@pytest.fixture
+def mocked(library, tmp_path):
+    """Gives doctor's flags and environment for a build, and libraries that behave as told."""
+
+    def prepare(cuda="12.4", architectures=(80, 90), broken=None, **settings):
+        for name in ("libcuda.so.1", "libcublasLt.so.12", "libnccl.so.2"):
+            (tmp_path / name).write_bytes(b"" if name == broken else library.read_bytes())
+        info = json.loads(run_stserve("--build-info").stdout)
+        info |= {"cuda": cuda, "cuda_architectures": architectures}
+        program = tmp_path / "stserve"
+        program.write_text(f"#!/bin/sh\necho '{json.dumps(info)}'\n")
+        program.chmod(0o755)
+        env = {f"MOCK_{name.upper()}": str(value) for name, value in settings.items()}
+        return ["--stserve", program], env | {"LD_LIBRARY_PATH": str(tmp_path)}
+
+    return prepare
+
+
+def test_a_sound_machine_passes_with_what_was_found(mocked):
+    flags, env = mocked()
+    checks = examine(*flags, "--device=cuda", env=env)
+    for name, words in {
+        "stserve": "built with CUDA 12.4 for sm_80 sm_90",
+        "driver": "CUDA 12.4",
+        "cuda:1": " 1, sm_90, 79.0 of 80.0 GiB free",
+        "peer-access": "1 of 1 pairs",
+        "cublaslt": "12.4.5, /",
+        "nccl": "2.21.5, /",
+    }.items():
+        assert checks[name]["status"] == "ok"
+        assert words in checks[name]["detail"]
+    assert "/dev/shm" in checks["shared-memory"]["detail"]
+    text = run_stctl("doctor", *flags, env=env).stdout
+    assert "Mock\\x1b[2J 0" in text
+    assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "status", "words"),
+    [
+        ({"driver": 11080}, "driver", "failed", "older than stserve needs"),
+        ({"driver": 12000}, "driver", "ok", "CUDA 12.0"),
+        ({"init_status": 803}, "driver", "failed", "reboot"),
+        ({"init_status": 34}, "driver", "failed", "stubs folder"),
+        ({"init_status": 100}, "driver", "warning", "CUDA_VISIBLE_DEVICES"),
+        ({"second_card": 61}, "cuda:1", "failed", "sm_70 or later"),
+        ({"second_card": 75}, "cuda:1", "failed", "CUDA_ARCH"),
+        ({"second_card": 75, "architectures": [70, 90]}, "cuda:1", "warning", "fp16"),
+        ({"second_card": 89}, "cuda:1", "ok", "sm_89"),
+        ({"second_card": 120}, "cuda:1", "warning", "must compile"),
+        ({"second_card": 120, "driver": 12000}, "cuda:1", "failed", "CUDA_ARCH"),
+        ({"second_status": 46}, "cuda:1", "failed", "Another process holds it"),
+        ({"free_gib": 30}, "cuda:0", "warning", "memory_fraction"),
+        ({"cuda": None}, "cuda:0", "failed", "CUDA Toolkit"),
+        ({"gpus": 3}, "peer-access", "warning", "1 of 3 pairs"),
+        ({"cuda": "99.0"}, "cublaslt", "failed", "libcublasLt.so.99"),
+        ({"blas_crashes": 1}, "cublaslt", "failed", "crashed"),
+        ({"nccl": 2804}, "nccl", "failed", "2.8.4"),
+        ({"broken": "libnccl.so.2"}, "nccl", "failed", "libnccl2"),
+        ({"broken": "libnccl.so.2", "gpus": 1}, "nccl", "warning", "libnccl2"),
+    ],
+)
+def test_each_fault_is_named_with_its_remedy(mocked, settings, name, status, words):
+    flags, env = mocked(**settings)
+    check = examine(*flags, env=env)[name]
+    assert check["status"] == status
+    assert words in f"{check['detail']} {check['remedy']}"
+
+
+def test_a_driver_that_hangs_is_reported_and_the_host_still_checked(mocked):
+    flags, env = mocked(hangs=1)
+    checks = examine(*flags, "--timeout-s=1", env=env)
+    assert "hung" in checks["driver"]["detail"]
+    assert "memory" in checks
+
+
+def test_no_driver_fails_only_where_a_gpu_is_asked_for(mocked):
+    flags, env = mocked(broken="libcuda.so.1")
+    assert examine(*flags, env=env)["driver"]["status"] in ("skipped", "warning")
+    assert examine(*flags, "--device=cuda", env=env)["driver"]["status"] == "failed"
+    assert "driver" not in examine(*flags, "--device=cpu", env=env)
+
+
+def test_the_hosts_limits_are_those_that_were_set(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))
+
+    (tmp_path / "file").touch()
+    env = {"HF_HUB_CACHE": str(tmp_path / "file" / "hub")}
+    checks = examine("--device=cpu", env=env, preexec_fn=limit)
+    assert checks["stserve"]["detail"].startswith(str(STSERVE.resolve()))
+    assert checks["stserve"]["status"] == "ok"
+    assert [checks["open-files"][key] for key in ("status", "detail")] == ["warning", "256 at most"]
+    assert "cannot write" in checks["model-cache"]["detail"]
+    assert "server" not in checks
+
+
+@pytest.mark.parametrize(
+    ("program", "words"), [("/absent", "cannot run"), ("true", "does not say")]
+)
+def test_a_wrong_program_fails(program, words):
+    check = examine("--device=cpu", "--stserve", program)["stserve"]
+    assert check["status"] == "failed"
+    assert words in check["detail"]
+
+
+def test_on_a_real_gpu_it_agrees_with_nvidia_smi(gpu):
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader", "--id=0"]
+    name, capability = subprocess.check_output(query, text=True).strip().split(", ")
+    checks = examine(env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0"})
+    assert checks[gpu]["detail"].startswith(f"{name}, sm_{capability.replace('.', '')}, ")
+    if json.loads(run_stserve("--build-info").stdout)["cuda"]:
+        assert [check for check in checks.values() if check["status"] == "failed"] == []
+        assert checks["cublaslt"]["status"] == "ok"
+    assert "CUDA error 100" in examine(env={"CUDA_VISIBLE_DEVICES": ""})["driver"]["detail"]
