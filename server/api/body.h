@@ -7,11 +7,19 @@
 #include "server/request.h"
 #include "server/served_model.h"
 
+/* A template can make a long prompt of a short body, and tokenizing that may be too much for the
+ * thread that the body's size chose. */
+typedef struct {
+    size_t prompt_bytes;
+    bool exceeded; /* reading stopped, with nothing changed and no failure, to be done elsewhere */
+} st_body_allowance;
+
 typedef struct {
     const st_json *object;
     const st_config *config;
     const st_served_model *served;
     st_failure *failure;
+    st_body_allowance *allowance; /* NULL for no bound */
 } st_body;
 
 /* The body's tree, whose root is an object; or NULL. */

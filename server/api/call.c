@@ -15,6 +15,8 @@ enum {
     MAX_PART_TOKENS = 1024, /* merged into one object */
 };
 
+typedef enum { JOB_SLIGHT, JOB_ORDINARY, JOB_LARGE } job_weight;
+
 typedef struct api_call api_call;
 
 struct api_call {
@@ -24,7 +26,10 @@ struct api_call {
     st_http_exchange *exchange; /* NULL once the client has left */
     st_request *request;
     st_reply_form form;
-    st_buf text; /* the body, and later the reply or its next chunk */
+    st_buf body;
+    job_weight body_weight;
+    st_body_allowance allowance;
+    st_buf text; /* the reply, or its next chunk */
     bool valid;
     st_failure failure;
     st_pool_job job;
@@ -43,6 +48,7 @@ static void end_call(api_call *call) {
     if (call->dialect->release)
         call->dialect->release(call->state);
     st_request_free(call->request);
+    st_buf_free(&call->body);
     st_buf_free(&call->text);
     free(call->streamed);
     free(call->state);
@@ -57,8 +63,6 @@ static void back_from_pool(void *context) {
     else
         end_call(call);
 }
-
-typedef enum { JOB_SLIGHT, JOB_ORDINARY, JOB_LARGE } job_weight;
 
 static job_weight weigh(uint64_t size, uint64_t most_slight, uint64_t most_ordinary) {
     if (size <= most_slight)
@@ -218,9 +222,10 @@ static void read_body(void *context) {
     api_call *call = context;
     const st_api *api = call->api;
     const st_dialect *dialect = call->dialect;
-    st_json *root = st_body_parse(st_buf_str(&call->text), api->served, &call->failure);
-    st_buf_free(&call->text);
-    st_body body = {root, api->config, api->served, &call->failure};
+    st_json *root = st_body_parse(st_buf_str(&call->body), api->served, &call->failure);
+    if (call->body_weight == JOB_LARGE) /* it will not be read again */
+        st_buf_free(&call->body);
+    st_body body = {root, api->config, api->served, &call->failure, &call->allowance};
     call->valid =
         root && (dialect->answer ? dialect->answer(&body, &call->text)
                                  : dialect->read(call->state, &body, call->request, &call->form));
@@ -229,7 +234,23 @@ static void read_body(void *context) {
         st_request_name_blocks(call->request, api->config, api->served);
 }
 
+static void after_reading(api_call *call);
+
+static void start_reading(api_call *call, job_weight weight) {
+    static const size_t PROMPT_BYTES[] = {[JOB_SLIGHT] = 4 * (size_t)INLINE_BODY_BYTES,
+                                          [JOB_ORDINARY] = 4 * (size_t)LARGE_BODY_BYTES,
+                                          [JOB_LARGE] = SIZE_MAX};
+    call->body_weight = weight;
+    call->allowance = (st_body_allowance){.prompt_bytes = PROMPT_BYTES[weight]};
+    run_job(call, read_body, after_reading, weight);
+}
+
 static void after_reading(api_call *call) {
+    if (call->allowance.exceeded) {
+        start_reading(call, call->body_weight + 1);
+        return;
+    }
+    st_buf_free(&call->body);
     st_http_release_body(call->exchange);
     if (call->valid && call->dialect->answer)
         send_whole(call);
@@ -255,8 +276,7 @@ void st_call_start(st_api *api, st_http_exchange *exchange, const st_dialect *di
     st_http_set_request_id(exchange, call->request->id);
     call->form =
         accept && strcasestr(accept, "text/event-stream") ? ST_REPLY_EVENTS : ST_REPLY_LINES;
-    call->text = st_http_take_body(exchange);
+    call->body = st_http_take_body(exchange);
     st_http_watch(exchange, (st_http_watcher){on_left, on_writable, call});
-    run_job(call, read_body, after_reading,
-            weigh(call->text.length, INLINE_BODY_BYTES, LARGE_BODY_BYTES));
+    start_reading(call, weigh(call->body.length, INLINE_BODY_BYTES, LARGE_BODY_BYTES));
 }

@@ -39,20 +39,17 @@ static bool read_logprobs(const st_body *body, st_sampling *sampling) {
                            "top_logprobs needs logprobs to be true as well");
 }
 
-static bool read_prompt(chat_state *state, const st_body *body, st_request *request) {
+static bool read_prompt(chat_state *state, const st_body *body, st_str text, st_request *request) {
     const st_served_chat *chat = &body->served->chat;
     bool has_tools = st_json_first(st_json_get(body->object, "tools")) != NULL;
     bool add_special_tokens = false;
-    st_buf text = {0};
     bool ok = st_body_bool(body, "add_special_tokens", &add_special_tokens) &&
-              st_conversation_render(body, &text) &&
-              st_request_add_text(request, body, "messages", st_buf_str(&text), add_special_tokens);
+              st_request_add_text(request, body, "messages", text, add_special_tokens);
     if (ok && add_special_tokens)
         st_conversation_keep_one_bos(body->served->tokenizer, &request->prompts.items[0].tokens);
     state->style.tokenizer = body->served->tokenizer;
     state->style.format = has_tools ? &chat->with_tools : &chat->plain;
-    state->style.thinking = st_thinking_after(state->style.format, st_buf_str(&text));
-    st_buf_free(&text);
+    state->style.thinking = st_thinking_after(state->style.format, text);
     return ok;
 }
 
@@ -103,19 +100,28 @@ static bool read_style(chat_state *state, const st_body *body, st_request *reque
     return ok;
 }
 
-static bool read_request(void *context, const st_body *body, st_request *request,
-                         st_reply_form *form) {
+static bool read_fields(chat_state *state, const st_body *body, st_str prompt, st_request *request,
+                        st_reply_form *form) {
     static const st_openai_names NAMES = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
-    chat_state *state = context;
     set_defaults(&request->sampling, &body->served->model.chat_sampling);
     if (!st_openai_read(&state->openai, &NAMES, body, request, form) ||
-        !read_logprobs(body, &request->sampling) || !read_prompt(state, body, request) ||
+        !read_logprobs(body, &request->sampling) || !read_prompt(state, body, prompt, request) ||
         !read_style(state, body, request))
         return false;
     state->message_count = request->n;
     state->messages = (st_chat_message **)st_alloc(request->n, sizeof(st_chat_message *));
     int64_t rest = (int64_t)body->served->max_context - (int64_t)st_request_prompt_tokens(request);
     return st_openai_read_length(&state->openai, body, request, 1, ST_MAX(rest, 1));
+}
+
+/* The prompt comes first, since it may exceed the body's allowance. */
+static bool read_request(void *context, const st_body *body, st_request *request,
+                         st_reply_form *form) {
+    st_buf prompt = {0};
+    bool ok = st_openai_check_model(body) && st_conversation_render(body, &prompt) &&
+              read_fields(context, body, st_buf_str(&prompt), request, form);
+    st_buf_free(&prompt);
+    return ok;
 }
 
 static void write_choice(chat_state *state, st_stream_part part, bool whole, st_buf *out) {

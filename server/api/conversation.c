@@ -93,6 +93,10 @@ bool st_conversation_render(const st_body *body, st_buf *prompt) {
     bool ok = st_chat_template_render(served->template, &chat, prompt, &error) ||
               st_refuse_field(body->failure, "messages", "%s", error.message);
     st_json_free(merged);
+    if (ok && body->allowance && prompt->length > body->allowance->prompt_bytes) {
+        body->allowance->exceeded = true;
+        return false;
+    }
     return ok;
 }
 

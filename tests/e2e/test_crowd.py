@@ -170,6 +170,31 @@ def processor_s(server):
     return time.clock_gettime(clock.value)
 
 
+def loop_s(server):
+    """Of the front's first thread."""
+    pid = server.process.pid
+    fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def test_a_long_prompt_from_a_short_body_is_not_tokenized_on_the_loop(model, tmp_path):
+    (tmp_path / "long.jinja").write_text("{{ messages[0].content * times }}")
+    config = {"workers": workers("both"), "chat_template": str(tmp_path / "long.jinja")}
+    with Server(model, config) as server:
+
+        def send(path, text, times):
+            fields = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+            return server.post(path, fields | {"chat_template_kwargs": {"times": times}}).json()
+
+        once = send("/tokenize", " the cat" * 100, 1)["tokens"]
+        assert send("/tokenize", " the cat" * 100, 30)["tokens"] == once * 30
+        before = loop_s(server), processor_s(server)
+        assert send("/tokenize", "the" * 1000, 500)["count"] >= 500_000
+        assert loop_s(server) - before[0] < (processor_s(server) - before[1]) / 2
+        error = send("/v1/chat/completions", "a" * 1000, 2000)["error"]
+        assert error["code"] == "context_length_exceeded"
+
+
 GROWING = {
     "prompt": lambda size: {"prompt": "the cat and one of two " * size * 20},
     "messages": lambda size: {"messages": [{"role": "user", "content": "the cat " * 9}] * size},
