@@ -86,6 +86,7 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/flags/c
 	$(call say,cc,$<) $(COMPILE) -MMD -MP -c -o $@ $<
 
 $(BUILD)/obj/server/api/api.o: server/api/openapi.json
+$(BUILD)/obj/server/dashboard/dashboard.o: $(wildcard server/dashboard/*)
 $(BUILD)/obj/stctl/plan/plan.o: stctl/plan/h100.json
 
 # Each folder's list of objects is recorded, so that a deleted source leaves what it was part of.

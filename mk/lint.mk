@@ -1,10 +1,11 @@
 # Every check of the sources, over the whole tree or over FILES.
-.PHONY: lint lint-all lint-format lint-includes lint-shell lint-python format
+.PHONY: lint lint-all lint-format lint-includes lint-shell lint-python lint-web format
 
 FILES ?= $(call find,$(FOLDERS) bench tests tools packaging deploy .ci,-type f)
 C_LIKE_FILES := $(filter %.c %.h %.cu %.cuh,$(FILES))
 PYTHON_FILES := $(filter %.py,$(FILES))
 SHELL_FILES := $(filter %.sh %.sbatch .ci/run,$(FILES))
+WEB_FILES := $(filter %.js %.css,$(FILES))
 # Without CUDA, its sources can be checked for format alone.
 COMPILED_FILES := $(filter-out kernels/cuda/%,$(filter %.c,$(FILES))) \
     $(filter $(sort $(CUDA_SOURCES) kernels/cuda/absent.c),$(FILES))
@@ -14,7 +15,7 @@ lint:
 	@$(MAKE) --keep-going --output-sync lint-all WERROR=1 \
 	    BUILD=$(if $(filter 1,$(WERROR)),$(BUILD),$(BUILD)/lint)
 
-lint-all: lint-format lint-includes lint-shell lint-python \
+lint-all: lint-format lint-includes lint-shell lint-python lint-web \
     $(patsubst %,$(BUILD)/obj/%.o,$(basename $(COMPILED_FILES))) \
     $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(COMPILED_FILES)))
 
@@ -42,6 +43,19 @@ ifneq ($(filter-out tests/%,$(PYTHON_FILES)),)
 	$(call say,mypy) $(VENV)/bin/mypy $(filter-out tests/%,$(PYTHON_FILES))
 endif
 
-format: $(VENV)/lint.ok | $(DEPS)/lint.ok
+# Debian has no Biome, so it is the one on the PATH, or else conda-forge's.
+BIOME := $(or $(shell command -v biome),$(if $(shell command -v micromamba),$(DEPS)/biome/bin/biome))
+biome = $(if $(BIOME),$(call say,biome) $(BIOME) $(1) $(WEB_FILES), \
+    @echo 'SKIPPED JavaScript and CSS: they need biome, or micromamba to get it')
+
+$(DEPS)/biome/bin/biome:
+	$(call say,micromamba,biome) micromamba create --quiet --yes --prefix $(abspath $(DEPS))/biome \
+	    --override-channels --channel conda-forge biome=2.4 >/dev/null
+
+lint-web: | $(if $(WEB_FILES),$(BIOME))
+	$(if $(WEB_FILES),$(call biome,check --error-on-warnings))
+
+format: $(VENV)/lint.ok | $(DEPS)/lint.ok $(if $(WEB_FILES),$(BIOME))
+	$(if $(WEB_FILES),$(call biome,check --write))
 	$(if $(C_LIKE_FILES),$(call say,clang-format) clang-format -i $(C_LIKE_FILES))
 	$(if $(PYTHON_FILES),$(call say,ruff format) $(VENV)/bin/ruff format --quiet $(PYTHON_FILES))

@@ -5,6 +5,7 @@
 #include "base/embed.h"
 #include "server/api/admin.h"
 #include "server/api/dialects.h"
+#include "server/dashboard/dashboard.h"
 
 bool st_api_is_open(const st_api *api, st_failure *failure) {
     if (api->phase == ST_API_STARTING)
@@ -48,6 +49,16 @@ static void live(st_api *api, st_http_exchange *exchange) {
     st_metrics_write_live(api->metrics, &out);
     st_http_reply(exchange, 200, "application/json", st_buf_str(&out));
     st_buf_free(&out);
+}
+
+static void dashboard(st_api *api, st_http_exchange *exchange) {
+    (void)api;
+    st_dashboard_reply(exchange, ST_STR("index.html"));
+}
+
+static void dashboard_file(st_api *api, st_http_exchange *exchange) {
+    (void)api;
+    st_dashboard_reply(exchange, st_api_path_parameter(exchange));
 }
 
 ST_EMBED(OPENAPI_JSON, "server/api/openapi.json");
@@ -96,6 +107,8 @@ static const api_route ROUTES[] = {
     {"GET", "/health", ST_ACCESS_OPEN, health},
     {"GET", "/ready", ST_ACCESS_OPEN, ready},
     {"GET", "/metrics", ST_ACCESS_OPEN, metrics},
+    {"GET", "/", ST_ACCESS_OPEN, dashboard},
+    {"GET", "/dashboard/{file}", ST_ACCESS_OPEN, dashboard_file},
     {"GET", "/openapi.json", ST_ACCESS_API, describe},
     {"GET", "/admin/status", ST_ACCESS_API, st_api_status},
     {"GET", "/admin/live", ST_ACCESS_API, live},
