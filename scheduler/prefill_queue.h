@@ -1,14 +1,15 @@
 /* Whose prompt is read next. The one with the fewest rows to go is, which brings the most first
- * tokens within the objective. So that nothing starves, a run is *overdue* once it has waited for
- * several times the objective, or if it has run before: the oldest such run goes first in every
- * other step, and no other is admitted while it lacks room. With no objective, runs go in order. */
+ * tokens within the objective, and those that have missed it go behind those that have not. So that
+ * nothing starves, a run is *overdue* once it has waited for many times the objective, or if it has
+ * run before: the oldest such run goes first in every other step, and no other is admitted while it
+ * lacks room. With no objective, runs go in order. */
 #pragma once
 
 #include "scheduler/ledger.h"
 
 typedef struct {
     st_ledger *ledger;
-    double patience_s;
+    double ttft_s, patience_s;
     st_run **started; /* this step's candidates among the running */
     uint32_t started_count;
     uint32_t longest_transfer; /* the longest run that may yet try for one in this step */

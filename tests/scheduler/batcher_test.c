@@ -189,6 +189,17 @@ Test(batcher, a_short_prompt_does_not_wait_behind_a_long_one) {
     cr_expect_lt(long_prompt->cached, 2000);
 }
 
+Test(batcher, a_prompt_that_has_missed_its_objective_yields_to_one_that_can_meet_it) {
+    open_worker(10000, 0.5, 0.025);
+    start_decoding(32, 1200);
+    st_run *late = add(2000, 1);
+    ledger->clock_s += 1;
+    st_run *fresh = add(3000, 1);
+    while (fresh->state != ST_RUN_RELEASED)
+        step();
+    cr_expect_lt(late->cached, 1000);
+}
+
 Test(batcher, endless_short_prompts_starve_a_long_one_of_neither_rows_nor_blocks) {
     open_worker(140, 0.05, 0.025);
     st_run *long_prompt = add(8000, 1);
@@ -428,7 +439,7 @@ Test(batcher, a_short_prompt_passes_it_even_if_it_has_fewer_rows_to_go) {
 
 Test(batcher, nothing_passes_it_once_it_is_overdue) {
     st_run *stranded = add_stranded(50);
-    ledger->clock_s += 10;
+    ledger->clock_s += 15;
     st_run *later = add(5, 1);
     while (stranded->state == ST_RUN_WAITING) {
         cr_assert_eq(later->state, ST_RUN_WAITING);
