@@ -1,8 +1,10 @@
 /* What no single key can say: the settings that depend on each other, and where workers run. */
 #include "base/config.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 
+#include "base/address.h"
 #include "base/config_schema.h"
 #include "base/memory.h"
 
@@ -12,6 +14,15 @@ static uint32_t stated_or(uint32_t stated, uint32_t otherwise) {
 
 static uint32_t rank_count(const st_worker_config *worker) {
     return worker->tensor_parallel * worker->pipeline_parallel;
+}
+
+bool st_worker_name_is_valid(st_str name) {
+    for (size_t i = 0; i < name.length; i++) {
+        char c = name.data[i];
+        if (!isalnum((unsigned char)c) && c != '.' && c != '_' && c != '-')
+            return false;
+    }
+    return name.length > 0 && name.length <= ST_MAX_WORKER_NAME_BYTES;
 }
 
 static bool count_ranks(st_config *config, uint32_t index, st_error *error) {
@@ -62,7 +73,7 @@ static bool check_device_kinds(const st_config *config, st_error *error) {
 }
 
 static bool check_pools(const st_config *config, st_error *error) {
-    if (config->worker_count == 0 || config->cluster.listen)
+    if (config->worker_count == 0 || config->cluster.secret_file)
         return true;
     st_role first = config->workers[0].role;
     for (uint32_t i = 0; i < config->worker_count; i++)
@@ -70,6 +81,19 @@ static bool check_pools(const st_config *config, st_error *error) {
             return true;
     return st_fail(error, "workers has only the role \"%s\"; add a \"%s\" worker, or use \"both\"",
                    st_role_name(first), first == ST_ROLE_PREFILL ? "decode" : "prefill");
+}
+
+static bool check_cluster(const st_config *config, st_error *error) {
+    st_endpoint listen;
+    if (!config->cluster.listen)
+        return true;
+    if (!st_endpoint_parse(st_str_from(config->cluster.listen), &listen, error)) {
+        st_error_prefix(error, "cluster.listen");
+        return false;
+    }
+    return config->cluster.secret_file ||
+           st_fail(error, "cluster.listen needs cluster.secret_file, or anyone could join and read "
+                          "prompts; `openssl rand -hex 32` makes a secret");
 }
 
 bool st_config_complete(st_config *config, st_error *error) {
@@ -84,7 +108,8 @@ bool st_config_complete(st_config *config, st_error *error) {
     for (uint32_t i = 0; i < config->worker_count; i++)
         if (!count_ranks(config, i, error))
             return false;
-    return check_device_kinds(config, error) && check_pools(config, error);
+    return check_cluster(config, error) && check_device_kinds(config, error) &&
+           check_pools(config, error);
 }
 
 bool st_config_parse(st_config *config, st_str text, st_error *error) {
@@ -129,8 +154,11 @@ bool st_config_deal_devices(st_config *config, const int32_t *pool, uint32_t cou
             continue;
         worker->dealt = true;
         worker->devices = st_alloc(rank_count(worker), sizeof *worker->devices);
-        while (worker->device_count < rank_count(worker))
-            worker->devices[worker->device_count++] = pool[dealt++ % count];
+        worker->device_count = rank_count(worker);
+        uint32_t per_host = st_worker_ranks_per_host(worker);
+        for (uint32_t rank = 0; rank < worker->device_count; rank++)
+            worker->devices[rank] = pool[(dealt + rank % per_host) % count];
+        dealt += per_host;
     }
     return check_device_kinds(config, error);
 }

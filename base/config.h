@@ -7,7 +7,8 @@
 
 enum { ST_DEVICE_CPU = -1 };     /* otherwise a device is a CUDA ordinal */
 enum { ST_MAX_RANKS = 64 };      /* in one worker */
-enum { ST_MAX_WARM_LINKS = 16 }; /* for which a rank sets memory aside */
+enum { ST_MAX_WARM_LINKS = 16 }; /* for which a rank sets memory aside, by default */
+enum { ST_MAX_WORKER_NAME_BYTES = 128 };
 
 typedef enum { ST_DEVICES_AUTO, ST_DEVICES_CPU, ST_DEVICES_CUDA } st_device_choice;
 typedef enum { ST_PRECISION_AUTO, ST_PRECISION_BF16, ST_PRECISION_FP16 } st_precision;
@@ -22,7 +23,15 @@ typedef struct {
     int32_t *devices; /* one a rank; NULL until the worker is placed */
     uint32_t device_count, tensor_parallel, pipeline_parallel;
     bool dealt, may_widen; /* nothing stated its devices; nor its tensor parallelism either */
+    uint32_t hosts;        /* of a joined worker, among which its ranks are divided; else 0 */
 } st_worker_config;
+
+static inline uint32_t st_worker_ranks_per_host(const st_worker_config *worker) {
+    return worker->hosts ? worker->device_count / worker->hosts : worker->device_count;
+}
+
+/* Whether a joined worker may have this name, which is then safe in a log, a page or a label. */
+bool st_worker_name_is_valid(st_str name);
 
 typedef struct {
     char *model, *revision, *served_name;
@@ -57,7 +66,8 @@ typedef struct {
         uint32_t sequences; /* the most sequences running on one worker; 0: likewise */
     } batch;
     struct {
-        bool portable; /* use the portable CUDA tier on Hopper too */
+        bool portable;           /* use the portable CUDA tier on Hopper too */
+        uint32_t reserved_links; /* for which a rank sets memory aside; 0: from its peers */
     } cuda;
     struct {
         uint32_t threads; /* for each worker; 0: from the cores available */
@@ -71,13 +81,14 @@ typedef struct {
         uint32_t connections, queued_requests, choices;
         double queue_timeout_s;
         double step_timeout_s; /* 0: by the device */
+        double load_timeout_s;
     } limits;
     struct {
         char *api_key_file, *admin_key_file;
         st_texts allowed_origins, allowed_hosts;
     } auth;
     struct {
-        char *listen, *secret_file;
+        char *listen, *secret_file, *advertise;
     } cluster;
     struct {
         bool enabled;

@@ -8,7 +8,6 @@
 
 #include "base/config_schema.h"
 #include "base/flags.h"
-#include "base/log.h"
 #include "base/memory.h"
 
 const char ST_USAGE[] =
@@ -16,6 +15,7 @@ const char ST_USAGE[] =
     "\n"
     "Usage: stserve --model NAME|DIR [FLAG]...\n"
     "       stserve --config FILE [FLAG]...\n"
+    "       stserve worker --join HOST:PORT [FLAG]...\n"
     "\n"
     "  --config FILE           read settings from a JSON file; flags override it\n"
     "  --model NAME|DIR        a name on the Hugging Face hub, or a folder\n"
@@ -118,7 +118,7 @@ static char *folder_of(const char *path, st_error *error) {
     return folder;
 }
 
-static bool read_file(st_config *config, const char *path, st_error *error) {
+bool st_config_read_file(st_config *config, const char *path, st_error *error) {
     st_json *root =
         st_json_parse_file(path, (st_json_options){.relaxed = true, .unique_keys = true}, error);
     if (!root)
@@ -166,17 +166,19 @@ static void yield_to_flags(st_worker_config *worker, const st_arguments *given) 
     }
 }
 
+bool st_config_assign(st_config *config, const char *assignment, st_error *error) {
+    const char *equals = strchr(assignment, '=');
+    if (!equals)
+        return st_fail(error, "expected KEY.PATH=VALUE, such as cache.blocks=512");
+    return st_config_set(config, (st_str){assignment, (size_t)(equals - assignment)}, equals + 1,
+                         error);
+}
+
 static bool apply_flag(st_config *config, st_argument flag, st_error *error) {
-    const char *equals = strchr(flag.value, '=');
     if (KEYS[flag.id])
         return st_config_set(config, st_str_from(KEYS[flag.id]),
                              FLAGS[flag.id].value_name ? flag.value : "true", error);
-    if (flag.id != FLAG_SET)
-        return true;
-    if (!equals)
-        return st_fail(error, "expected KEY.PATH=VALUE, such as cache.blocks=512");
-    return st_config_set(config, (st_str){flag.value, (size_t)(equals - flag.value)}, equals + 1,
-                         error);
+    return flag.id != FLAG_SET || st_config_assign(config, flag.value, error);
 }
 
 static bool apply_flags(st_config *config, const st_arguments *given, st_error *error) {
@@ -204,20 +206,26 @@ static bool parse_listed_device(st_str item, int32_t *device, st_error *error) {
                          ST_STR_ARGS(item));
 }
 
-static bool use_listed_devices(st_config *config, const char *list, st_error *error) {
-    int32_t pool[ST_MAX_WORKERS];
-    uint32_t count = 0, ranks = 0;
-    for (bool more = true; more; count++) {
+bool st_config_parse_devices(const char *list, int32_t *pool, uint32_t *count, st_error *error) {
+    *count = 0;
+    for (bool more = true; more; ++*count) {
         list += strspn(list, " ");
         size_t length = strcspn(list, ",");
-        if (count == ST_COUNT(pool))
-            return st_fail(error, "list at most %zu devices", ST_COUNT(pool));
-        if (!parse_listed_device((st_str){list, length}, &pool[count], error))
+        if (*count == ST_MAX_WORKERS)
+            return st_fail(error, "list at most %d devices", ST_MAX_WORKERS);
+        if (!parse_listed_device((st_str){list, length}, &pool[*count], error))
             return false;
         more = list[length] == ',';
         list += length + 1;
     }
-    if (!st_config_deal_devices(config, pool, count, error))
+    return true;
+}
+
+static bool use_listed_devices(st_config *config, const char *list, st_error *error) {
+    int32_t pool[ST_MAX_WORKERS];
+    uint32_t count = 0, ranks = 0;
+    if (!st_config_parse_devices(list, pool, &count, error) ||
+        !st_config_deal_devices(config, pool, count, error))
         return false;
     for (uint32_t i = 0; i < config->worker_count; i++)
         ranks += config->workers[i].device_count;
@@ -236,35 +244,16 @@ static bool place_workers(st_config *config, const char *listed, st_error *error
     return false;
 }
 
-/* A valid setting that this version cannot honour, or NULL. */
-static const char *unsupported_setting(const st_config *config) {
-    if (config->cluster.listen || config->cluster.secret_file)
-        return "cluster.listen or cluster.secret_file";
-    return NULL;
-}
-
-static bool check_supported(const st_config *config, st_action action, st_error *error) {
-    const char *setting = unsupported_setting(config);
-    if (!setting)
-        return true;
-    st_error_set(error, "this version cannot serve with %s; leave the setting out", setting);
-    if (action == ST_ACTION_CHECK)
-        st_log(ST_LOG_WARNING, "%s", error->message);
-    return action == ST_ACTION_CHECK;
-}
-
-static bool resolve(st_config *config, st_action action, const st_arguments *given,
-                    st_error *error) {
+static bool resolve(st_config *config, const st_arguments *given, st_error *error) {
     const char *file = st_arguments_last(given, FLAG_CONFIG);
-    if ((file && !read_file(config, file, error)) || !apply_flags(config, given, error))
+    if ((file && !st_config_read_file(config, file, error)) || !apply_flags(config, given, error))
         return false;
     if (!st_config_complete(config, error)) {
         if (file)
             st_error_prefix(error, "%s", file);
         return false;
     }
-    return place_workers(config, st_arguments_last(given, FLAG_DEVICES), error) &&
-           check_supported(config, action, error);
+    return place_workers(config, st_arguments_last(given, FLAG_DEVICES), error);
 }
 
 static bool obey(st_config *config, st_action *action, const st_arguments *given, st_error *error) {
@@ -285,7 +274,7 @@ static bool obey(st_config *config, st_action *action, const st_arguments *given
         *action = ST_ACTION_CHECK;
     else if (st_arguments_last(given, FLAG_PROFILE))
         *action = ST_ACTION_PROFILE;
-    return resolve(config, *action, given, error);
+    return resolve(config, given, error);
 }
 
 bool st_config_from_arguments(st_config *config, st_action *action, int argc, char *const *argv,

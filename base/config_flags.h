@@ -19,3 +19,9 @@ extern const char ST_USAGE[];
  * Whatever the outcome, release `config` with st_config_free. */
 bool st_config_from_arguments(st_config *config, st_action *action, int argc, char *const *argv,
                               st_error *error);
+
+/* What --config, --set and --devices do, for the worker's command line too. `pool` has room for
+ * ST_MAX_WORKERS. */
+bool st_config_read_file(st_config *config, const char *path, st_error *error);
+bool st_config_assign(st_config *config, const char *assignment, st_error *error);
+bool st_config_parse_devices(const char *list, int32_t *pool, uint32_t *count, st_error *error);

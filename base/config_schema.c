@@ -49,7 +49,11 @@ static const st_setting BATCH[] = {
     {0},
 };
 
-static const st_setting CUDA[] = {{KEY("portable", BOOL, cuda.portable)}, {0}};
+static const st_setting CUDA[] = {
+    {KEY("portable", BOOL, cuda.portable)},
+    {KEY("reserved_links", UINT32, cuda.reserved_links), RANGE(1, ST_MAX_WORKERS)},
+    {0},
+};
 
 static const st_setting CPU[] = {{KEY("threads", UINT32, cpu.threads), RANGE(1, 1024)}, {0}};
 
@@ -66,6 +70,7 @@ static const st_setting LIMITS[] = {
     {KEY("queued_requests", UINT32, limits.queued_requests), RANGE(1, MILLION), .initial = 4096},
     {KEY("queue_timeout_s", DOUBLE, limits.queue_timeout_s), POSITIVE_UP_TO(DAY_S), .initial = 600},
     {KEY("step_timeout_s", DOUBLE, limits.step_timeout_s), POSITIVE_UP_TO(DAY_S)},
+    {KEY("load_timeout_s", DOUBLE, limits.load_timeout_s), POSITIVE_UP_TO(DAY_S), .initial = 3600},
     {KEY("choices", UINT32, limits.choices), RANGE(1, 65536), .initial = 128},
     {0},
 };
@@ -81,6 +86,7 @@ static const st_setting AUTH[] = {
 static const st_setting CLUSTER[] = {
     {KEY("listen", TEXT, cluster.listen)},
     {KEY("secret_file", PATH, cluster.secret_file)},
+    {KEY("advertise", TEXT, cluster.advertise)},
     {0},
 };
 

@@ -1,9 +1,12 @@
 #include "engine/engine.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/address.h"
 #include "base/log.h"
+#include "engine/channels.h"
 #include "engine/follower.h"
 #include "engine/worker.h"
 #include "kernels/kernels.h"
@@ -24,33 +27,76 @@ static st_read_status read_setup(st_front_socket *front, st_message *message, st
     return ST_READ_ERROR;
 }
 
+static uint32_t index_in_config(const st_setup_message *setup) {
+    return setup->hosts ? 0 : setup->worker.index;
+}
+
 static bool read_config(st_config *config, const st_setup_message *setup, uint32_t rank,
                         st_error *error) {
-    uint32_t index = setup->worker.index;
+    uint32_t index = index_in_config(setup);
     if (!st_config_parse(config, setup->config, error))
         return false;
-    if (index < config->worker_count && rank < config->workers[index].device_count)
+    if (index < config->worker_count && rank < config->workers[index].device_count) {
+        config->workers[index].hosts = setup->hosts;
         return true;
+    }
     st_config_free(config);
     return st_fail(error, "the front's config gives rank %u of worker %u no device", rank, index);
 }
 
-static bool run_worker(st_front_socket *front, const st_config *config,
-                       const st_setup_message *setup, uint32_t rank) {
-    char source[32];
-    snprintf(source, sizeof source, rank ? "w%u.%u" : "w%u", setup->worker.index, rank);
-    st_log_set_source(source);
-    st_log_configure(config->log.format, config->log.level);
-    /* Every peer is on this host, so NCCL need not listen anywhere else. */
-    setenv("NCCL_SOCKET_IFNAME", "lo", false);
+/* NCCL listens only where the rank's own door does, unless the environment says otherwise. */
+static void configure_nccl(st_str host) {
+    char *digits = st_str_copy(host), exactly[1 + IF_NAMESIZE] = "=lo";
+    st_address address;
+    if (host.length > 0 && st_address_parse(digits, 0, &address))
+        st_address_interface(&address, exactly + 1);
+    free(digits);
+    setenv("NCCL_SOCKET_IFNAME", exactly, false);
     /* Graphs then pass data as plain launches do, through buffers that NCCL has set up already. */
     setenv("NCCL_GRAPH_REGISTER", "0", false);
-    st_front_socket_start_heartbeats(front);
+}
+
+static void configure_process(const st_config *config, const st_setup_message *setup,
+                              uint32_t rank) {
+    char source[32];
+    if (setup->hosts) /* its id may change while it runs */
+        snprintf(source, sizeof source, "rank%u", rank);
+    else
+        snprintf(source, sizeof source, rank ? "w%u.%u" : "w%u", setup->worker.index, rank);
+    st_log_set_source(source);
+    st_log_configure(config->log.format, config->log.level);
+    configure_nccl(setup->host);
+    if (setup->host.length > 0) /* Slurm signals every process, and draining needs this one */
+        signal(SIGTERM, SIG_IGN);
+}
+
+static bool run_rank(st_front_socket *front, const st_config *config, const st_setup_message *setup,
+                     const st_rank_place *place) {
     char *folder = st_str_copy(setup->model_folder);
-    st_rank_place place = {setup->worker, rank, st_front_socket_first_channel(front)};
-    bool served = rank > 0 ? st_follower_run(front, config, place, folder)
-                           : st_worker_run(front, config, setup->worker, &setup->cache_key, folder);
+    bool served = place->number > 0 ? st_follower_run(front, config, place, folder)
+                                    : st_worker_run(front, config, setup, place, folder);
     free(folder);
+    return served;
+}
+
+static bool run_worker(st_front_socket *front, const st_config *config,
+                       const st_setup_message *setup, uint32_t rank) {
+    configure_process(config, setup, rank);
+    st_front_socket_start_heartbeats(front);
+    st_error error;
+    st_rank_place place = {.worker = index_in_config(setup),
+                           .number = rank,
+                           .restarted = !setup->hosts && setup->worker.incarnation > 1,
+                           .has_unknown_peers = setup->host.length > 0,
+                           .door = st_door_open(setup->host, &setup->peer_secret, &error)};
+    if (!place.door) {
+        st_front_socket_send_failure(front, &error);
+        return false;
+    }
+    if (!st_channels_gather(&place, &config->workers[place.worker], front, setup->leader, &error))
+        st_channel_give_up(&error);
+    bool served = run_rank(front, config, setup, &place);
+    st_door_close(place.door);
     return served;
 }
 

@@ -197,7 +197,7 @@ static void stop(follower *self) {
     free(self->lanes.items);
 }
 
-bool st_follower_run(st_front_socket *front, const st_config *config, st_rank_place place,
+bool st_follower_run(st_front_socket *front, const st_config *config, const st_rank_place *place,
                      const char *model_folder) {
     st_error error;
     st_rank *rank = st_rank_open(config, place, model_folder, &error);

@@ -6,5 +6,5 @@
 #include "engine/rank.h"
 
 /* True when rank 0 has told it to end. Otherwise it has told the front why it failed. */
-bool st_follower_run(st_front_socket *front, const st_config *config, st_rank_place place,
+bool st_follower_run(st_front_socket *front, const st_config *config, const st_rank_place *place,
                      const char *model_folder);

@@ -13,7 +13,7 @@ st_front_socket *st_front_socket_open(int fd);
 /* First waits briefly for what is still unsent. */
 void st_front_socket_close(st_front_socket *front);
 
-/* The descriptors that follow this one lead from rank 0 to each other rank, or from those to it. */
+/* The descriptors that follow this one lead from rank 0 to its host's other ranks, or back. */
 int st_front_socket_first_channel(const st_front_socket *front);
 
 void st_front_socket_start_heartbeats(st_front_socket *front);

@@ -63,9 +63,10 @@ static bool connect_strand(strand *self, st_error *error) {
     st_link_bundle *bundle = self->bundle;
     st_knock knock = {bundle->ticket, ST_KNOCK_LINK,
                       bundle->dials ? bundle->rank->number : self->peer_rank};
-    int socket = bundle->dials
-                     ? st_door_knock(st_buf_str(&self->peer_address), knock, TIMEOUT_S, error)
-                     : st_door_await(bundle->rank->door, knock, bundle->abort_fd, TIMEOUT_S, error);
+    st_door *door = bundle->rank->door;
+    int socket = bundle->dials ? st_door_knock(door, st_buf_str(&self->peer_address), knock,
+                                               bundle->abort_fd, TIMEOUT_S, error)
+                               : st_door_await(door, knock, bundle->abort_fd, TIMEOUT_S, error);
     pthread_mutex_lock(&bundle->lock);
     self->socket = socket;
     bool connected = socket >= 0 && (!bundle->aborted || st_fail(error, "it was aborted"));
@@ -240,7 +241,7 @@ void st_link_bundle_abort(st_link_bundle *bundle) {
 }
 
 static void release_strand(st_rank *rank, strand *ended) {
-    if (ended->link && rank->link_count < ST_MAX_WARM_LINKS)
+    if (ended->link && rank->link_count < rank->reserved_links)
         rank->links[rank->link_count++] = ended->link;
     else if (ended->link)
         rank->device->kernels->link->free(ended->link);

@@ -10,13 +10,17 @@
 #include "engine/exchange.h"
 #include "engine/system.h"
 
-enum { WATCH_LISTENER, WATCH_WAKE, WATCH_FIRST_LINK };
+enum { WATCH_DOOR, WATCH_WAKE, WATCH_FIRST_LINK };
 enum { READ_BYTES = 1 << 16, ANSWER_TIMEOUT_S = 30, DEADLINE_CHECK_MS = 1000 };
+
+static const st_knock PEER_KNOCK = {.purpose = ST_KNOCK_PEER};
 
 /* A dropped one stays until its lane has closed and given every transfer back. */
 typedef struct peer_link {
     enum { LINK_GREETING, LINK_OPENING, LINK_UP, LINK_DROPPED } state;
     int socket;
+    st_visit visit; /* while it is `knocking` at the peer's door, before any greeting */
+    bool knocking;
     st_worker_key peer; /* the end that accepts learns it from the greeting */
     bool watched;       /* by the front */
     uint64_t ticket;
@@ -31,17 +35,11 @@ typedef struct peer_link {
 struct st_migration {
     st_migration_context context;
     st_exchange_context shared;
-    int listener, wake_fd;
-    st_buf address;
+    int wake_fd;
     peer_link *links;
-    uint64_t dialled;
 };
 
-st_migration *st_migration_create(st_migration_context context, st_error *error) {
-    st_buf address = {0};
-    int listener = st_system_listen(&address, error);
-    if (listener < 0)
-        return NULL;
+st_migration *st_migration_create(st_migration_context context) {
     st_migration *migration = st_alloc(1, sizeof *migration);
     *migration = (st_migration){
         .context = context,
@@ -49,15 +47,9 @@ st_migration *st_migration_create(st_migration_context context, st_error *error)
                    .jobs = context.jobs,
                    .report = context.report,
                    .block_bytes = st_rank_block_bytes(context.rank)},
-        .listener = listener,
         .wake_fd = st_system_wake_fd(),
-        .address = address,
     };
     return migration;
-}
-
-st_str st_migration_address(const st_migration *migration) {
-    return st_buf_str(&migration->address);
 }
 
 static peer_link *find_link(const st_migration *migration, st_peer_id peer) {
@@ -138,18 +130,34 @@ void st_migration_connect(st_migration *migration, st_worker_key peer, st_str ad
         return;
     }
     st_error error;
-    int socket = st_system_connect(address, &error);
-    if (socket < 0) {
+    st_visit visit;
+    if (!st_door_begin_knock(migration->context.rank->door, address, PEER_KNOCK, &visit, &error)) {
         log_failure(peer, error.message);
         tell_front(migration, peer, false);
         return;
     }
-    link = add_link(migration, socket, true);
+    link = add_link(migration, visit.socket, true);
+    link->visit = visit;
+    link->knocking = true;
     link->peer = peer;
     link->watched = true;
-    link->ticket = st_random_bits(st_random_bits(st_peer_id_of(migration->context.self), 0),
-                                  migration->dialled++);
-    greet(migration, link);
+    st_secret_fill(&link->ticket, sizeof link->ticket);
+}
+
+static void go_on_knocking(st_migration *migration, peer_link *link) {
+    st_error error;
+    st_visit_status status = st_visit_advance(&link->visit, &error);
+    link->knocking = status == ST_VISIT_PENDING;
+    if (status == ST_VISIT_OPEN)
+        greet(migration, link);
+    else if (status == ST_VISIT_FAILED)
+        lose_link(migration, link, error.message);
+}
+
+void st_migration_begin_life(st_migration *migration, st_worker_key self) {
+    for (peer_link *link = migration->links; link; link = link->next)
+        drop_link(migration, link);
+    migration->context.self = self;
 }
 
 void st_migration_forget(st_migration *migration, st_worker_key peer) {
@@ -225,7 +233,9 @@ void st_migration_listen(st_migration *migration) {
             lose_link(migration, link, error.message);
         else if (is_expecting(link) &&
                  st_clock_monotonic_s() - link->quiet_since_s > ANSWER_TIMEOUT_S)
-            lose_link(migration, link, "it has stopped answering");
+            lose_link(migration, link,
+                      link->knocking ? "it cannot be reached at the address that it advertises"
+                                     : "it has stopped answering");
     }
 }
 
@@ -255,6 +265,7 @@ static void free_link(peer_link *link) {
         st_lane_free(link->exchange.lane);
     st_exchange_give_up(&link->exchange, true);
     st_buf_free(&link->exchange.unsent);
+    st_visit_free(&link->visit);
     st_message_reader_free(link->reader);
     close(link->socket);
     free(link);
@@ -298,25 +309,30 @@ static void read_socket(st_migration *migration, peer_link *link) {
         lose_link(migration, link, NULL);
 }
 
-static void accept_peer(st_migration *migration) {
-    st_error error;
-    int socket = st_system_accept(migration->listener, &error);
-    if (socket >= 0)
+static void accept_peers(st_migration *migration) {
+    st_door *door = migration->context.rank->door;
+    eventfd_t ignored = 0;
+    eventfd_read(st_door_bell(door), &ignored);
+    for (int socket; (socket = st_door_take(door, PEER_KNOCK)) >= 0;)
         add_link(migration, socket, false);
-    else
-        st_log(ST_LOG_WARNING, "%s", error.message);
+}
+
+static struct pollfd watch_link(const peer_link *link) {
+    if (link->state == LINK_DROPPED)
+        return (struct pollfd){.fd = -1};
+    if (link->knocking)
+        return st_visit_watch(&link->visit);
+    /* A message that waits points into the reader, which must then not be fed. */
+    int events = (link->message_waits ? 0 : POLLIN) | (link->exchange.unsent.length ? POLLOUT : 0);
+    return (struct pollfd){.fd = link->socket, .events = (short)events};
 }
 
 int st_migration_watch(const st_migration *migration, st_poll_list *watches) {
-    int timeout_ms = -1;
-    ST_PUSH(watches, (struct pollfd){.fd = migration->listener, .events = POLLIN});
+    int timeout_ms = -1, bell_fd = st_door_bell(migration->context.rank->door);
+    ST_PUSH(watches, (struct pollfd){.fd = bell_fd, .events = POLLIN});
     ST_PUSH(watches, (struct pollfd){.fd = migration->wake_fd, .events = POLLIN});
     for (const peer_link *link = migration->links; link; link = link->next) {
-        /* A message that waits points into the reader, which must then not be fed. */
-        int events =
-            (link->message_waits ? 0 : POLLIN) | (link->exchange.unsent.length ? POLLOUT : 0);
-        ST_PUSH(watches, (struct pollfd){.fd = link->state == LINK_DROPPED ? -1 : link->socket,
-                                         .events = (short)events});
+        ST_PUSH(watches, watch_link(link));
         if (is_expecting(link))
             timeout_ms = DEADLINE_CHECK_MS;
     }
@@ -326,27 +342,26 @@ int st_migration_watch(const st_migration *migration, st_poll_list *watches) {
 void st_migration_serve(st_migration *migration, const struct pollfd *watches) {
     const struct pollfd *watch = &watches[WATCH_FIRST_LINK];
     for (peer_link *link = migration->links; link; link = link->next, watch++) {
-        if (watch->revents & POLLIN)
+        if (watch->revents && link->knocking)
+            go_on_knocking(migration, link);
+        else if (watch->revents & POLLIN)
             read_socket(migration, link);
         else if (watch->revents & ~POLLOUT)
             lose_link(migration, link, NULL);
     }
     if (watches[WATCH_WAKE].revents)
         serve_lanes(migration);
-    if (watches[WATCH_LISTENER].revents)
-        accept_peer(migration);
+    if (watches[WATCH_DOOR].revents)
+        accept_peers(migration);
 }
 
 void st_migration_free(st_migration *migration) {
-    for (peer_link *link = migration->links; link; link = link->next)
-        drop_link(migration, link);
+    st_migration_begin_life(migration, (st_worker_key){0});
     while (migration->links) {
         peer_link *link = migration->links;
         migration->links = link->next;
         free_link(link);
     }
-    close(migration->listener);
     close(migration->wake_fd);
-    st_buf_free(&migration->address);
     free(migration);
 }

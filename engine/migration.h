@@ -20,11 +20,12 @@ typedef struct {
     st_front_socket *front;
 } st_migration_context;
 
-st_migration *st_migration_create(st_migration_context context, st_error *error);
+st_migration *st_migration_create(st_migration_context context);
 /* Aborts every link, and waits for its transfers to end. */
 void st_migration_free(st_migration *migration);
 
-st_str st_migration_address(const st_migration *migration);
+/* Drops every link, and answers to this key from now on. */
+void st_migration_begin_life(st_migration *migration, st_worker_key self);
 
 /* Opens a link with this peer. The front is told how that went, and when it is lost. */
 void st_migration_connect(st_migration *migration, st_worker_key peer, st_str address);

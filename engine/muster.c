@@ -4,11 +4,8 @@
 
 #include "base/memory.h"
 
-bool st_muster_roster(st_rank *rank, st_error *error) {
-    rank->door = st_door_open(error);
-    if (!rank->door)
-        return false;
-    st_str addresses[ST_MAX_RANKS] = {st_door_address(rank->door)};
+void st_muster_roster(st_rank *rank) {
+    st_str addresses[ST_MAX_RANKS] = {rank->door ? st_door_address(rank->door) : ST_STR("none")};
     st_layout layout = rank->slice.layout;
     st_rank_message message = {.type = ST_RANK_ROSTER,
                                .roster = {layout.tensor_parallel, layout.pipeline_parallel,
@@ -24,7 +21,6 @@ bool st_muster_roster(st_rank *rank, st_error *error) {
         message = st_channel_await(&rank->leader, ST_RANK_ROSTER);
     }
     st_rank_message_encode(&rank->roster, &message);
-    return true;
 }
 
 typedef struct {
@@ -44,8 +40,9 @@ static bool connect_member(const muster *m, membership group, uint32_t other, st
     st_rank *rank = m->rank;
     uint32_t number = (uint32_t)(group.first + (int32_t)other * group.stride);
     st_knock knock = {.purpose = group.purpose, .caller_rank = other ? number : rank->number};
-    int socket = other ? st_door_await(rank->door, knock, -1, m->timeout_s, error)
-                       : st_door_knock(m->addresses[number], knock, m->timeout_s, error);
+    int socket =
+        other ? st_door_await(rank->door, knock, -1, m->timeout_s, error)
+              : st_door_knock(rank->door, m->addresses[number], knock, -1, m->timeout_s, error);
     if (socket >= 0)
         rank->group_sockets[rank->group_socket_count++] = socket;
     return socket >= 0;
@@ -109,7 +106,5 @@ void st_muster_disband(st_rank *rank) {
             rank->device->kernels->group->close(all[i]);
     while (rank->group_socket_count > 0)
         close(rank->group_sockets[--rank->group_socket_count]);
-    if (rank->door)
-        st_door_close(rank->door);
     st_buf_free(&rank->roster);
 }

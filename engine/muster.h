@@ -4,8 +4,8 @@
 
 #include "engine/rank.h"
 
-/* Opens the rank's door, and learns where all the others are. */
-bool st_muster_roster(st_rank *rank, st_error *error);
+/* Learns where all the others' doors are. */
+void st_muster_roster(st_rank *rank);
 
 /* Opens the groups of its forward pass. */
 bool st_muster_groups(st_rank *rank, double timeout_s, st_error *error);

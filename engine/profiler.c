@@ -261,8 +261,7 @@ bool st_profiler_run(st_config *config, st_buf *out, st_error *error) {
     alone.worker_count = 1;
     st_hub_options wanted = {.weights = !config->dummy_weights, .revision = config->revision};
     char *folder = st_hub_resolve(config->model, wanted, error);
-    st_rank_place place = {.worker = {.incarnation = 1}};
-    st_rank *rank = folder ? st_rank_open(&alone, place, folder, error) : NULL;
+    st_rank *rank = folder ? st_rank_open(&alone, &(st_rank_place){0}, folder, error) : NULL;
     bool done = rank && profile_rank(rank, &alone, out, error);
     if (rank)
         st_rank_close(rank);

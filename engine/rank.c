@@ -16,9 +16,12 @@ static const batch_bounds CPU_BOUNDS = {256, 64, 8}, CUDA_BOUNDS = {8192, 1024, 
 /* Unless the config says otherwise: far longer than the longest step. */
 static const double CPU_DEADLINE_S = 1800, CUDA_DEADLINE_S = 120;
 
+enum { LINKS_FOR_UNKNOWN_PEERS = 4 };
+
 typedef struct {
     uint32_t on_device, in_pool_on_device; /* ranks, this one included */
-    uint32_t links;                        /* that it may open, up to ST_MAX_WARM_LINKS */
+    uint32_t on_host;                      /* those of its own worker */
+    uint32_t links;                        /* for which it sets memory aside */
     bool migrates;                         /* in the normal course, and not only to drain */
 } neighbours;
 
@@ -35,21 +38,31 @@ static bool are_linked(const st_rank *rank, const st_worker_config *peer, uint32
 
 /* Roles change, and any worker may be drained into any other, so all others count as peers. */
 static neighbours count_neighbours(const st_rank *rank, const st_config *config,
-                                   const st_worker_config *self) {
-    neighbours count = {.on_device = 1, .in_pool_on_device = 1};
+                                   const st_rank_place *place) {
+    const st_worker_config *self = &config->workers[place->worker];
+    uint32_t per_host = st_worker_ranks_per_host(self);
+    neighbours count = {.on_device = 1,
+                        .in_pool_on_device = 1,
+                        .on_host = per_host,
+                        .links = place->has_unknown_peers ? LINKS_FOR_UNKNOWN_PEERS : 0,
+                        .migrates = place->has_unknown_peers && self->role != ST_ROLE_BOTH};
     for (uint32_t i = 0; i < config->worker_count; i++) {
         const st_worker_config *other = &config->workers[i];
         bool same_pool = (other->role == ST_ROLE_PREFILL) == (self->role == ST_ROLE_PREFILL);
         count.migrates |= !same_pool;
         for (uint32_t number = 0; number < other->device_count; number++) {
             bool itself = other == self && number == rank->number;
-            bool same_device = !itself && other->devices[number] == self->devices[rank->number];
+            bool same_host = other != self || number / per_host == rank->number / per_host;
+            bool same_device =
+                !itself && same_host && other->devices[number] == self->devices[rank->number];
             count.on_device += same_device;
             count.in_pool_on_device += same_device && same_pool;
             count.links += other != self && are_linked(rank, other, number);
         }
     }
     count.links = ST_MIN(count.links, ST_MAX_WARM_LINKS);
+    if (config->cuda.reserved_links && self->devices[rank->number] != ST_DEVICE_CPU)
+        count.links = config->cuda.reserved_links;
     return count;
 }
 
@@ -65,9 +78,8 @@ static st_device *open_device(const st_rank *rank, const st_config *config, int3
                                               .migrates = others.migrates},
                             error);
     /* Each pool may use every core, since a lone request keeps only one of the two busy. */
-    uint32_t threads = config->cpu.threads
-                           ? config->cpu.threads / st_layout_ranks(rank->slice.layout)
-                           : st_cpu_host_processors() / others.in_pool_on_device;
+    uint32_t threads = config->cpu.threads ? config->cpu.threads / others.on_host
+                                           : st_cpu_host_processors() / others.in_pool_on_device;
     return st_cpu_open((st_cpu_options){.dtype = dtype, .threads = ST_MAX(threads, 1)}, error);
 }
 
@@ -114,6 +126,8 @@ static bool create_sampler(st_rank *rank, st_error *error) {
 
 /* Workers that only drain into each other can do without links, by recomputing. */
 static bool create_links(st_rank *rank, neighbours others, st_error *error) {
+    rank->links = (st_link **)st_alloc(others.links, sizeof *rank->links);
+    rank->reserved_links = others.links;
     while (rank->link_count < others.links) {
         st_link *link = rank->device->kernels->link->create(rank->device, error);
         if (!link)
@@ -179,8 +193,7 @@ static bool record_steps(st_rank *rank, st_error *error) {
 /* All that needs the other ranks, once they have loaded, however long that takes. */
 static bool join(st_rank *rank, const st_memory_budget *budget, double deadline_s,
                  st_error *error) {
-    if (!st_muster_roster(rank, error))
-        return false;
+    st_muster_roster(rank);
     if (rank->team)
         st_team_begin_work(rank->team);
     bool joined = st_muster_groups(rank, deadline_s, error) && create_pool(rank, budget, error) &&
@@ -190,31 +203,32 @@ static bool join(st_rank *rank, const st_memory_budget *budget, double deadline_
     return joined;
 }
 
-static bool load(st_rank *rank, const st_config *config, st_rank_place place, const char *folder,
-                 st_error *error) {
-    const st_worker_config *self = &config->workers[place.worker.index];
-    int32_t ordinal = self->devices[place.number];
+static bool load(st_rank *rank, const st_config *config, const st_rank_place *place,
+                 const char *folder, st_error *error) {
+    const st_worker_config *self = &config->workers[place->worker];
+    int32_t ordinal = self->devices[place->number];
     double deadline_s = ordinal == ST_DEVICE_CPU ? CPU_DEADLINE_S : CUDA_DEADLINE_S;
     rank->step_timeout_s =
         config->limits.step_timeout_s > 0 ? config->limits.step_timeout_s : deadline_s;
     deadline_s = ST_MAX(deadline_s, rank->step_timeout_s); /* loading is never hurried */
-    rank->number = place.number;
+    rank->number = place->number;
+    rank->door = place->door;
     if (rank->number > 0)
-        rank->leader = st_channel_open(place.first_channel);
+        rank->leader = st_channel_open(place->channels[0]);
     else
-        rank->team = st_team_create(place.first_channel, self->device_count - 1,
+        rank->team = st_team_create(place->channels, self->device_count - 1,
                                     config->cache.block_tokens, deadline_s);
     if (!st_model_read(&rank->model, folder, error) ||
         !st_layout_check(layout_of(self), &rank->model, error))
         return false;
     rank->slice = st_slice_of(&rank->model, layout_of(self), rank->number);
-    neighbours others = count_neighbours(rank, config, self);
+    neighbours others = count_neighbours(rank, config, place);
     rank->device = open_device(rank, config, ordinal, others, error);
     if (!rank->device)
         return false;
     st_memory_budget budget = {.config = config,
                                .on_cpu = ordinal == ST_DEVICE_CPU,
-                               .restarted = place.worker.incarnation > 1,
+                               .restarted = place->restarted,
                                .ranks_on_device = others.on_device,
                                .at_open = rank->device->kernels->memory_info(rank->device),
                                .weight_bytes = st_slice_weight_bytes(&rank->slice, &rank->model)};
@@ -225,7 +239,7 @@ static bool load(st_rank *rank, const st_config *config, st_rank_place place, co
            load_weights(rank, config, folder, error) && join(rank, &budget, deadline_s, error);
 }
 
-st_rank *st_rank_open(const st_config *config, st_rank_place place, const char *model_folder,
+st_rank *st_rank_open(const st_config *config, const st_rank_place *place, const char *model_folder,
                       st_error *error) {
     st_rank *rank = st_alloc(1, sizeof *rank);
     if (load(rank, config, place, model_folder, error))
@@ -260,6 +274,7 @@ void st_rank_close(st_rank *rank) {
         close_device(rank);
     if (rank->number > 0)
         st_channel_close(&rank->leader);
+    free((void *)rank->links);
     free(rank);
 }
 

@@ -22,25 +22,27 @@ typedef struct {
     st_kv_cache cache; /* the slice's part of each block; every rank has as many */
     st_sample_result *results[ST_STEPS_IN_FLIGHT];
     /* Made before the pool was sized, for migration to take. */
-    st_link *links[ST_MAX_WARM_LINKS];
-    uint32_t link_count;
+    st_link **links;
+    uint32_t link_count, reserved_links;
 
-    st_team *team;     /* on rank 0 */
-    st_channel leader; /* on the others */
-    st_door *door;
+    st_team *team;                       /* on rank 0 */
+    st_channel leader;                   /* on the others */
+    st_door *door;                       /* borrowed */
     st_buf roster;                       /* encoded */
     int group_sockets[ST_MAX_RANKS + 1]; /* those of `forward.groups` */
     uint32_t group_socket_count;
 } st_rank;
 
 typedef struct {
-    st_worker_key worker;
-    uint32_t number;
-    int first_channel; /* as st_front_socket_first_channel gives it */
+    uint32_t worker, number;        /* the first is its place in the config */
+    bool restarted;                 /* by the front, which has promised clients a max_context */
+    bool has_unknown_peers;         /* workers may join that the config does not list */
+    st_door *door;                  /* NULL for a lone rank that will have no link */
+    int channels[ST_MAX_RANKS - 1]; /* rank 0's to each follower, or a follower's one to it */
 } st_rank_place;
 
 /* Loads the rank, waits for the worker's others and joins them, and records its steps. */
-st_rank *st_rank_open(const st_config *config, st_rank_place place, const char *model_folder,
+st_rank *st_rank_open(const st_config *config, const st_rank_place *place, const char *model_folder,
                       st_error *error);
 void st_rank_close(st_rank *rank);
 

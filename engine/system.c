@@ -1,17 +1,21 @@
 #include "engine/system.h"
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/address.h"
 #include "base/log.h"
 
 /* An abstract name follows a NUL. */
 enum { NAME_OFFSET = offsetof(struct sockaddr_un, sun_path) + 1 };
+enum { PROBE_S = 5, PROBES = 3, CUT_MS = (1 + PROBES) * PROBE_S * 1000 };
 
 pthread_t st_system_start_thread(const char *name, void *(*run)(void *), void *context) {
     pthread_t thread;
@@ -63,8 +67,8 @@ bool st_system_read(int socket, void *bytes, size_t capacity, size_t *length) {
     return got > 0 || (got < 0 && should_retry());
 }
 
-static int open_socket(void) {
-    return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+static int open_socket(int family) {
+    return socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 }
 
 static int give_up(int fd, const char *action, st_error *error) {
@@ -87,10 +91,47 @@ static int if_same_user(int fd, st_error *error) {
     return -1;
 }
 
-int st_system_listen(st_buf *address, st_error *error) {
+static void set_option(int fd, int level, int name, int value) {
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+static int tuned(int fd) {
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, true);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, true);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_S);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_S);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+    return fd;
+}
+
+void st_system_expect_prompt_reader(int socket) {
+    set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, CUT_MS);
+}
+
+static int listen_on_host(st_str host, st_buf *address, st_error *error) {
+    char *digits = st_str_copy(host);
+    st_address name;
+    bool parsed = st_address_parse(digits, 0, &name);
+    free(digits);
+    if (!parsed) {
+        st_error_set(error, "cannot listen for peers on \"%.*s\"", ST_STR_ARGS(host));
+        return -1;
+    }
+    socklen_t length = st_address_length(&name);
+    int fd = open_socket(name.any.sa_family);
+    if (fd < 0 || bind(fd, &name.any, length) != 0 || listen(fd, SOMAXCONN) != 0 ||
+        getsockname(fd, &name.any, &length) != 0)
+        return give_up(fd, "listen for peers", error);
+    st_buf_puts(address, st_address_with_port(&name).text);
+    return fd;
+}
+
+int st_system_listen(st_str host, st_buf *address, st_error *error) {
+    if (host.length > 0)
+        return listen_on_host(host, address, error);
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     socklen_t length = sizeof name;
-    int fd = open_socket();
+    int fd = open_socket(AF_UNIX);
     if (fd < 0 || bind(fd, (struct sockaddr *)&name, sizeof name.sun_family) != 0 ||
         listen(fd, SOMAXCONN) != 0 || getsockname(fd, (struct sockaddr *)&name, &length) != 0)
         return give_up(fd, "listen for peers", error);
@@ -99,19 +140,42 @@ int st_system_listen(st_buf *address, st_error *error) {
 }
 
 int st_system_accept(int listener, st_error *error) {
-    int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    return fd < 0 ? give_up(fd, "accept a peer", error) : if_same_user(fd, error);
+    st_address caller = {.v6 = {0}};
+    socklen_t length = sizeof caller;
+    int fd = accept4(listener, &caller.any, &length, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fd < 0)
+        return give_up(fd, "accept a peer", error);
+    return caller.any.sa_family == AF_UNIX ? if_same_user(fd, error) : tuned(fd);
+}
+
+static int connect_to_host(const st_address *name, st_error *error) {
+    int fd = open_socket(name->any.sa_family);
+    if (fd < 0 || (connect(fd, &name->any, st_address_length(name)) != 0 && errno != EINPROGRESS))
+        return give_up(fd, "connect", error);
+    return tuned(fd);
 }
 
 int st_system_connect(st_str address, st_error *error) {
+    st_endpoint endpoint;
+    st_address remote;
+    if (st_endpoint_parse(address, &endpoint, error) &&
+        st_address_parse(endpoint.host, endpoint.port, &remote))
+        return connect_to_host(&remote, error);
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     if (address.length == 0 || address.length > sizeof name - NAME_OFFSET) {
         st_error_set(error, "its address of %zu bytes is not a socket's name", address.length);
         return -1;
     }
     memcpy(name.sun_path + 1, address.data, address.length);
-    int fd = open_socket();
+    int fd = open_socket(AF_UNIX);
     if (fd < 0 || connect(fd, (struct sockaddr *)&name, NAME_OFFSET + address.length) != 0)
         return give_up(fd, "connect", error);
     return if_same_user(fd, error);
+}
+
+bool st_system_check(int socket, st_error *error) {
+    int failure = 0;
+    socklen_t length = sizeof failure;
+    getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &length);
+    return failure == 0 || st_fail(error, "the connection failed: %s", strerror(failure));
 }

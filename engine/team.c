@@ -96,7 +96,7 @@ static void *serve(void *context) {
     return NULL;
 }
 
-st_team *st_team_create(int first_socket, uint32_t followers, uint32_t block_tokens,
+st_team *st_team_create(const int *sockets, uint32_t followers, uint32_t block_tokens,
                         double deadline_s) {
     st_team *team = st_alloc(1, sizeof *team);
     *team = (st_team){.count = followers,
@@ -106,7 +106,7 @@ st_team *st_team_create(int first_socket, uint32_t followers, uint32_t block_tok
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->heard, NULL);
     for (uint32_t i = 0; i < followers; i++)
-        team->followers[i].channel = st_channel_open(first_socket + (int)i);
+        team->followers[i].channel = st_channel_open(sockets[i]);
     if (followers > 0) {
         team->watchdog = st_watchdog_create(
             deadline_s,

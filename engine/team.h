@@ -8,8 +8,8 @@
 
 typedef struct st_team st_team;
 
-/* It takes over `followers` sockets, numbered from `first_socket`. */
-st_team *st_team_create(int first_socket, uint32_t followers, uint32_t block_tokens,
+/* It takes over the sockets, one for each follower. */
+st_team *st_team_create(const int *sockets, uint32_t followers, uint32_t block_tokens,
                         double deadline_s);
 /* Tells the followers to end. */
 void st_team_free(st_team *team);

@@ -33,16 +33,19 @@ typedef struct {
     st_report report;
     st_poll_list watches;
     st_job_table jobs;
+    double ttft_s, tpot_s;
+    uint32_t rejoins;
+    bool rejoining;
 } worker;
 
-static st_batcher_options batcher_options(const st_config *config, st_worker_key key,
-                                          const st_rank *rank, double single_step_s) {
+static st_batcher_options batcher_options(const st_config *config, const st_rank *rank,
+                                          double single_step_s) {
     st_batcher_options options = {.max_rows = rank->spec.max_rows,
                                   .max_sequences = rank->spec.max_sequences,
                                   .tile_rows = rank->tile_rows,
                                   .ttft_s = INFINITY,
                                   .tpot_s = INFINITY,
-                                  .stages = config->workers[key.index].pipeline_parallel};
+                                  .stages = rank->slice.layout.pipeline_parallel};
     if (!config->slo.enabled) {
         st_log(ST_LOG_INFO, "one sequence's step takes %.2f ms; scheduling for throughput alone",
                single_step_s * 1e3);
@@ -58,30 +61,34 @@ static st_batcher_options batcher_options(const st_config *config, st_worker_key
     return options;
 }
 
-static void announce(worker *self, const st_batcher_options *options) {
+static void announce(worker *self) {
     const st_device *device = self->rank->device;
-    const st_kv_cache *cache = &self->rank->cache;
-    st_log(ST_LOG_INFO, "loaded in %s on %s (%s), with %u KV blocks of %u tokens (%.2f GiB)",
-           st_dtype_name(device->dtype), device->backend, device->name, cache->blocks,
-           cache->block_tokens, (double)(cache->blocks * st_kv_block_bytes(cache)) / (1 << 30));
     st_message loaded = {.type = ST_MESSAGE_LOADED,
                          .loaded = {.backend = st_str_from(device->backend),
                                     .transport = st_str_from(device->kernels->link->transport),
-                                    .address = st_migration_address(self->migration),
-                                    .blocks = cache->blocks,
-                                    .ttft_s = options->ttft_s,
-                                    .tpot_s = options->tpot_s,
-                                    .pace = st_batcher_pace(self->batcher)}};
+                                    .address = st_door_address(self->rank->door),
+                                    .blocks = self->rank->cache.blocks,
+                                    .ttft_s = self->ttft_s,
+                                    .tpot_s = self->tpot_s,
+                                    .pace = st_batcher_pace(self->batcher),
+                                    .rejoins = self->rejoins}};
     st_front_socket_send(self->front, &loaded);
 }
 
-static bool start(worker *self, const st_config *config, st_worker_key key, const char *folder,
-                  st_error *error) {
+static void log_loading(const st_rank *rank) {
+    const st_device *device = rank->device;
+    const st_kv_cache *cache = &rank->cache;
+    st_log(ST_LOG_INFO, "loaded in %s on %s (%s), with %u KV blocks of %u tokens (%.2f GiB)",
+           st_dtype_name(device->dtype), device->backend, device->name, cache->blocks,
+           cache->block_tokens, (double)(cache->blocks * st_kv_block_bytes(cache)) / (1 << 30));
+}
+
+static bool start(worker *self, const st_config *config, st_worker_key key,
+                  const st_rank_place *place, const char *folder, st_error *error) {
     self->tokenizer = st_tokenizer_load(folder, error);
     if (!self->tokenizer)
         return false;
-    self->rank = st_rank_open(
-        config, (st_rank_place){key, 0, st_front_socket_first_channel(self->front)}, folder, error);
+    self->rank = st_rank_open(config, place, folder, error);
     double single_step_s = 0;
     if (!self->rank || !st_warm_up(self->rank, self->costs, &single_step_s, error))
         return false;
@@ -91,7 +98,9 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
         "if a step can take that long, raise limits.step_timeout_s or lower batch.rows");
     self->ledger =
         st_ledger_create(rank->cache.blocks, rank->cache.block_tokens, rank->spec.max_sequences);
-    st_batcher_options options = batcher_options(config, key, rank, single_step_s);
+    st_batcher_options options = batcher_options(config, rank, single_step_s);
+    self->ttft_s = options.ttft_s;
+    self->tpot_s = options.tpot_s;
     self->batcher = st_batcher_create(self->ledger, self->costs, options);
     self->stepper = st_stepper_create(rank, self->batcher, self->tokenizer, &self->report);
     self->swapper =
@@ -99,11 +108,10 @@ static bool start(worker *self, const st_config *config, st_worker_key key, cons
     if (!self->swapper)
         return false;
     self->migration = st_migration_create(
-        (st_migration_context){key, rank, self->ledger, &self->jobs, &self->report, self->front},
-        error);
-    if (self->migration)
-        announce(self, &options);
-    return self->migration != NULL;
+        (st_migration_context){key, rank, self->ledger, &self->jobs, &self->report, self->front});
+    log_loading(rank);
+    announce(self);
+    return true;
 }
 
 static void free_released_jobs(worker *self) {
@@ -187,6 +195,17 @@ static void evacuate(worker *self, st_evacuate_message message) {
                             st_migration_if_linked(self->migration, st_peer_id_of(message.to)));
 }
 
+static void begin_rejoining(worker *self, const st_rejoin_message *message) {
+    st_migration_begin_life(self->migration, message->worker);
+    for (int state = 0; state < ST_RUN_ENDED; state++)
+        while (self->ledger->runs[state].first)
+            st_ledger_cancel(self->ledger, self->ledger->runs[state].first);
+    st_block_namer_free(self->naming.namer);
+    self->naming.namer = st_block_namer_create(&message->cache_key);
+    self->rejoins = message->count;
+    self->rejoining = true;
+}
+
 static bool obey(worker *self, const st_message *message, st_error *error) {
     switch (message->type) {
     case ST_MESSAGE_SUBMIT:
@@ -200,6 +219,9 @@ static bool obey(worker *self, const st_message *message, st_error *error) {
     case ST_MESSAGE_FLUSH:
         st_ledger_flush(self->ledger);
         self->report.stats.flushes++;
+        return true;
+    case ST_MESSAGE_REJOIN:
+        begin_rejoining(self, &message->rejoin);
         return true;
     case ST_MESSAGE_CONNECT:
         st_migration_connect(self->migration, message->connect.peer, message->connect.address);
@@ -257,6 +279,21 @@ static void send_report(worker *self) {
     st_report_send(&self->report, self->front);
 }
 
+/* Another front may reuse the old one's ids, so nothing of the old life may be reported later. */
+static void finish_rejoining(worker *self) {
+    st_ledger *ledger = self->ledger;
+    if (ledger->runs[ST_RUN_ENDED].count > 0 || !TAILQ_EMPTY(&ledger->transfers))
+        return;
+    st_ledger_flush(ledger);
+    for (st_block_change change; st_ledger_next_change(ledger, &change);)
+        continue;
+    ledger->preemptions = 0;
+    self->report.stats = self->report.stats_sent = (st_worker_stats){0};
+    self->rejoining = false;
+    announce(self);
+    send_report(self);
+}
+
 static void start_transfers(worker *self) {
     for (st_transfer *transfer; (transfer = st_transfer_next(self->ledger));) {
         if (st_transfer_is_local(transfer))
@@ -293,6 +330,8 @@ static bool serve(worker *self, st_error *error) {
         start_transfers(self);
         send_report(self);
         free_released_jobs(self);
+        if (self->rejoining)
+            finish_rejoining(self);
         if (!wait_for_news(self, error))
             return false;
         const struct pollfd *watches = self->watches.items;
@@ -310,15 +349,16 @@ static bool serve(worker *self, st_error *error) {
     return false;
 }
 
-bool st_worker_run(st_front_socket *front, const st_config *config, st_worker_key key,
-                   const st_cache_key *cache_key, const char *model_folder) {
+bool st_worker_run(st_front_socket *front, const st_config *config, const st_setup_message *setup,
+                   const st_rank_place *place, const char *model_folder) {
     st_error error;
     worker *self = st_alloc(1, sizeof *self);
     self->front = front;
     self->costs = st_cost_model_create();
-    self->naming = (st_naming){st_block_namer_create(cache_key), config->cache.block_tokens,
+    self->naming = (st_naming){st_block_namer_create(&setup->cache_key), config->cache.block_tokens,
                                config->cache.prefix_reuse};
-    bool served = start(self, config, key, model_folder, &error) && serve(self, &error);
+    bool served =
+        start(self, config, setup->worker, place, model_folder, &error) && serve(self, &error);
     /* Said before the clean-up, which a failed device may never let end. */
     if (!served)
         st_front_socket_send_failure(front, &error);

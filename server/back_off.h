@@ -6,6 +6,9 @@
 #include "base/memory.h"
 
 enum { ST_FIRST_RETRY_MS = 250, ST_LONGEST_RETRY_MS = 30000 };
+enum {
+    ST_STABLE_MS = 10000
+}; /* after serving this long, a worker's earlier failures are forgotten */
 
 typedef struct {
     uint32_t failures;

@@ -84,8 +84,25 @@ static void carry_out_orders(st_dispatcher *dispatcher) {
     orders->count = 0;
 }
 
+static bool refuse_as_too_long(st_failure *failure, uint32_t max_context) {
+    return st_refuse(failure, 503, "max_context_changed", NULL,
+                     "max_context fell to %u tokens when a worker joined, which is less than this "
+                     "request may need; send it again",
+                     max_context);
+}
+
+/* It was checked on another thread, perhaps against an earlier limit. */
+static bool still_fits(const st_request *request, uint32_t max_context, st_failure *failure) {
+    for (uint32_t i = 0; i < request->choice_count; i++)
+        if (request->choices[i].prompt->tokens.count + request->max_tokens > max_context)
+            return refuse_as_too_long(failure, max_context);
+    return true;
+}
+
 bool st_dispatcher_submit(st_dispatcher *dispatcher, st_request *request, st_failure *failure) {
     st_request_open(request);
+    if (!still_fits(request, dispatcher->served->max_context, failure))
+        return false;
     size_t queued = st_sequence_table_queued(sequences(dispatcher));
     if (queued + request->choice_count > dispatcher->config->limits.queued_requests)
         return st_refuse(failure, 429, "queue_full", NULL,
@@ -138,6 +155,28 @@ void st_dispatcher_check_time(st_dispatcher *dispatcher) {
     }
     st_cluster_review(cluster_now(dispatcher));
     carry_out_orders(dispatcher);
+}
+
+static const st_table_entry *find_longer(const st_dispatcher *dispatcher, uint32_t length,
+                                         bool placed_too) {
+    ST_TABLE_FOREACH (entry, sequences(dispatcher)) {
+        const st_sequence *sequence = &entry->sequence;
+        if ((uint64_t)sequence->prompt.length + sequence->max_tokens > length &&
+            (placed_too || !st_sequence_is_placed(sequence)))
+            return entry;
+    }
+    return NULL;
+}
+
+bool st_dispatcher_has_longer(const st_dispatcher *dispatcher, uint32_t length) {
+    return find_longer(dispatcher, length, true);
+}
+
+void st_dispatcher_fail_unplaced_longer(st_dispatcher *dispatcher, uint32_t length) {
+    st_failure failure;
+    (void)refuse_as_too_long(&failure, length);
+    for (const st_table_entry *entry; (entry = find_longer(dispatcher, length, false));)
+        st_dispatcher_fail(dispatcher, request_of(entry), &failure);
 }
 
 bool st_dispatcher_has_workers(const st_dispatcher *dispatcher) {

@@ -36,6 +36,10 @@ void st_dispatcher_fail_all(st_dispatcher *dispatcher, const st_failure *failure
 /* Fails the requests that have been queued for too long, and does whatever else had to wait. */
 void st_dispatcher_check_time(st_dispatcher *dispatcher);
 
+/* Whether some sequence may grow past this many tokens; and fails those that no worker has. */
+bool st_dispatcher_has_longer(const st_dispatcher *dispatcher, uint32_t length);
+void st_dispatcher_fail_unplaced_longer(st_dispatcher *dispatcher, uint32_t length);
+
 /* Whether some worker takes new sequences. */
 bool st_dispatcher_has_workers(const st_dispatcher *dispatcher);
 

@@ -7,9 +7,11 @@
 #include <sys/resource.h>
 
 #include "base/clock.h"
+#include "base/config_schema.h"
 #include "base/log.h"
 #include "models/hub.h"
 #include "server/api/api.h"
+#include "server/join/lobby.h"
 #include "server/layouts.h"
 
 enum {
@@ -45,8 +47,7 @@ struct front_state {
     uv_signal_t signals[2];
 
     st_gpu_probe probe; /* its pid is 0 if there is none to finish */
-    uint32_t gpu_count;
-    st_error why_no_gpu;
+    st_charter charter;
     uv_work_t step_work;
     start_step step;
     bool step_ok;
@@ -129,6 +130,10 @@ static void on_workers_started(void *context, uint32_t max_context) {
     serve_if_ready(front);
 }
 
+static void on_context_narrowed(void *context, uint32_t max_context) {
+    ((front_state *)context)->served.max_context = max_context;
+}
+
 static void on_workers_failed(void *context, const st_error *error) {
     fail(context, ST_EXIT_FAILURE, error);
 }
@@ -173,7 +178,11 @@ static bool get_model(front_state *front, st_error *error) {
                               .weights = !config->dummy_weights && config->worker_count > 0,
                               .cancel = &front->stopped};
     front->served.folder = st_hub_resolve(config->model, options, error);
-    return front->served.folder && st_model_read(&front->served.model, front->served.folder, error);
+    if (!front->served.folder || !st_model_read(&front->served.model, front->served.folder, error))
+        return false;
+    if (config->cluster.listen)
+        front->charter.facts = st_facts_gather(config, &front->served.model, front->served.folder);
+    return true;
 }
 
 static void start_workers(front_state *front) {
@@ -191,34 +200,19 @@ static void start_workers(front_state *front) {
         fail(front, ST_EXIT_USAGE, &error);
         return;
     }
-    if (config->worker_count == 0)
-        st_log(ST_LOG_WARNING, "the config names no workers, so no request can be served");
+    if (config->worker_count == 0 && !config->cluster.listen)
+        st_log(ST_LOG_WARNING, "the config names no workers, and none can join without "
+                               "cluster.listen, so no request can be served");
     begin_step(front, (start_step){load_tokenizer, note_tokenizer});
-    front->api.supervisor =
-        st_supervisor_create(&front->loop, config, &front->served,
-                             (st_supervisor_watcher){on_workers_started, on_workers_failed, front});
+    front->api.supervisor = st_supervisor_create(
+        &front->loop, config, &front->served, &front->charter,
+        (st_supervisor_watcher){on_workers_started, on_context_narrowed, on_workers_failed, front});
     st_metrics_watch(front->api.metrics, front->api.supervisor);
     st_supervisor_start(front->api.supervisor);
 }
 
-static void finish_probe(front_state *front) {
-    if (front->probe.pid)
-        front->gpu_count = st_gpu_probe_finish(&front->probe, &front->stopped, &front->why_no_gpu);
-    front->probe.pid = 0;
-}
-
 static bool place_workers(front_state *front, st_error *error) {
-    bool counted = front->probe.pid;
-    finish_probe(front);
-    bool none = counted && front->gpu_count == 0 && !front->stopped;
-    if (!st_config_place_workers(front->config, front->gpu_count, error)) {
-        if (none)
-            st_error_prefix(error, "%s", front->why_no_gpu.message);
-        return false;
-    }
-    if (none)
-        st_log(ST_LOG_WARNING, "running on the CPU: %s", front->why_no_gpu.message);
-    return true;
+    return st_gpu_probe_place(&front->probe, front->config, &front->stopped, error);
 }
 
 static void begin_getting_model(front_state *front) {
@@ -231,7 +225,8 @@ static void limit_connections(st_http_limits *limits, const st_config *config) {
     if (getrlimit(RLIMIT_NOFILE, &files) == 0 &&
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
         files.rlim_cur = files.rlim_max;
-    rlim_t kept = ST_MIN(OWN_FILES + config->worker_count, files.rlim_cur / 2);
+    uint32_t cables = config->cluster.listen ? ST_MAX_STRANGERS + ST_MAX_WORKERS : 0;
+    rlim_t kept = ST_MIN(OWN_FILES + config->worker_count + cables, files.rlim_cur / 2);
     limits->refused_connections = (uint32_t)ST_MIN(kept, OWN_FILES) / 4;
     limits->connections = (uint32_t)ST_MIN(config->limits.connections, files.rlim_cur - kept);
     if (limits->connections < config->limits.connections)
@@ -272,7 +267,7 @@ static void begin(front_state *front) {
     front->port = config->listen.port;
     st_error error;
     front->api.door = st_door_create(config, &error);
-    if (!front->api.door) {
+    if (!front->api.door || !st_charter_read(&front->charter, config, &error)) {
         fail(front, ST_EXIT_USAGE, &error);
         return;
     }
@@ -287,7 +282,8 @@ static void begin(front_state *front) {
 }
 
 static void release(front_state *front) {
-    finish_probe(front);
+    if (front->probe.pid)
+        st_gpu_probe_finish(&front->probe, &front->stopped, &(st_error){0});
     for (size_t i = 0; i < ST_COUNT(front->signals); i++)
         uv_close((uv_handle_t *)&front->signals[i], NULL);
     uv_run(&front->loop, UV_RUN_DEFAULT);
@@ -298,6 +294,7 @@ static void release(front_state *front) {
     if (front->served.tokenizer)
         st_tokenizer_free(front->served.tokenizer);
     st_served_chat_free(&front->served.chat);
+    st_facts_free(&front->charter.facts);
     free(front->served.folder);
 }
 

@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "server/worker_process.h"
 
 enum { POLL_MS = 100, PATIENCE_MS = 120000 };
@@ -58,6 +59,20 @@ uint32_t st_gpu_probe_finish(st_gpu_probe *probe, const atomic_bool *cancel, st_
     kill(probe->pid, SIGKILL);
     waitpid(probe->pid, NULL, 0);
     *why_none = answer.why_none;
-    probe->card_bytes = answer.card_bytes;
+    *probe = (st_gpu_probe){.count = answer.count, .card_bytes = answer.card_bytes};
     return answer.count;
+}
+
+bool st_gpu_probe_place(st_gpu_probe *probe, st_config *config, const atomic_bool *cancel,
+                        st_error *error) {
+    st_error why_none;
+    bool none = probe->pid && st_gpu_probe_finish(probe, cancel, &why_none) == 0 && !*cancel;
+    if (!st_config_place_workers(config, probe->count, error)) {
+        if (none)
+            st_error_prefix(error, "%s", why_none.message);
+        return false;
+    }
+    if (none)
+        st_log(ST_LOG_WARNING, "running on the CPU: %s", why_none.message);
+    return true;
 }

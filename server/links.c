@@ -48,9 +48,8 @@ void st_links_open(st_supervisor *supervisor, uint32_t from, uint32_t to) {
     pair->state = ST_PAIR_CONNECTING;
     pair->dialler = from;
     memcpy(supervisor->transport, dialler->transport, sizeof supervisor->transport);
-    st_worker_process_send(dialler->process,
-                           &(st_message){.type = ST_MESSAGE_CONNECT,
-                                         .connect = {peer->key, st_buf_str(&peer->address)}});
+    st_supervised_send(dialler, &(st_message){.type = ST_MESSAGE_CONNECT,
+                                              .connect = {peer->key, st_buf_str(&peer->address)}});
 }
 
 void st_links_open_needed(st_supervisor *supervisor) {
@@ -61,8 +60,8 @@ void st_links_open_needed(st_supervisor *supervisor) {
 }
 
 bool st_links_are_whole(const st_supervisor *supervisor) {
-    for (uint32_t from = 0; from < supervisor->workers.count; from++)
-        for (uint32_t to = 0; to < supervisor->workers.count; to++)
+    for (uint32_t from = 0; from < supervisor->own_count; from++)
+        for (uint32_t to = 0; to < supervisor->own_count; to++)
             if (is_missing(supervisor, from, to) ||
                 (from != to && pair_of(supervisor, from, to)->state == ST_PAIR_CONNECTING))
                 return false;
@@ -97,7 +96,7 @@ bool st_links_take_news(st_supervised_worker *worker, st_link_message news, st_e
         st_log(ST_LOG_WARNING, "the link from w%u to w%u is down", from, to);
     }
     st_dispatcher_set_link(supervisor->dispatcher, from, to, news.up);
-    return pair->retry.failures < FIRST_LINK_TRIES ||
+    return pair->retry.failures < FIRST_LINK_TRIES || ST_MAX(from, to) >= supervisor->own_count ||
            st_fail(error,
                    "w%u cannot open a %s link to w%u; mend the cause that it logged above, or "
                    "give the workers the role \"both\", which needs no link",
@@ -111,8 +110,7 @@ void st_links_drop(st_supervised_worker *lost) {
         if (peer == lost)
             continue;
         *pair_of(supervisor, lost->key.index, i) = (st_worker_pair){0};
-        if (peer->state == ST_WORKER_LOADED)
-            st_worker_process_send(
-                peer->process, &(st_message){.type = ST_MESSAGE_LINK, .link = {lost->key, false}});
+        st_supervised_send(peer,
+                           &(st_message){.type = ST_MESSAGE_LINK, .link = {lost->key, false}});
     }
 }

@@ -1,4 +1,4 @@
-/* stserve: the front, or one of the workers that it starts. */
+/* stserve: the front, the agent of a worker that joins one, or a rank that either has started. */
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,12 +7,13 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "base/config_flags.h"
+#include "base/config_join.h"
 #include "base/version.h"
 #include "engine/build_info.h"
 #include "engine/engine.h"
 #include "engine/profiler.h"
 #include "server/front.h"
+#include "server/join/agent.h"
 #include "server/worker_process.h"
 
 /* The number after the flag at `argv[at]`, or -1 if either is something else. */
@@ -33,6 +34,13 @@ static int run_worker(int fd, uint32_t rank) {
     return st_engine_run(fd, rank);
 }
 
+static int print(st_buf *text, st_error *error) {
+    bool written =
+        fwrite(text->data, 1, text->length, stdout) == text->length && fflush(stdout) == 0;
+    st_buf_free(text);
+    return written || st_fail(error, "cannot write to standard output") ? 0 : ST_EXIT_FAILURE;
+}
+
 static int act(st_action action, st_config *config, st_error *error) {
     st_log_configure(config->log.format, config->log.level);
     if (action == ST_ACTION_SERVE)
@@ -46,23 +54,49 @@ static int act(st_action action, st_config *config, st_error *error) {
         st_build_info_write(&text);
     else if (action != ST_ACTION_PROFILE)
         st_buf_puts(&text, action == ST_ACTION_HELP ? ST_USAGE : "stserve " ST_VERSION "\n");
-    bool written = fwrite(text.data, 1, text.length, stdout) == text.length && fflush(stdout) == 0;
-    st_buf_free(&text);
-    return written || st_fail(error, "cannot write to standard output") ? 0 : ST_EXIT_FAILURE;
+    return print(&text, error);
+}
+
+static int run_front(st_config *config, int argc, char **argv, st_error *error) {
+    st_action action = ST_ACTION_SERVE;
+    return st_config_from_arguments(config, &action, argc, argv, error) ? act(action, config, error)
+                                                                        : ST_EXIT_USAGE;
+}
+
+static int act_as_agent(st_action action, const st_join_flags *flags, st_config *config,
+                        st_error *error) {
+    if (action == ST_ACTION_CHECK)
+        return act(action, config, error);
+    if (action == ST_ACTION_SERVE) {
+        st_log_configure(config->log.format, config->log.level);
+        return st_agent_run(flags, config, st_engine_count_gpus, error);
+    }
+    st_buf text = {0};
+    st_buf_puts(&text, ST_WORKER_USAGE);
+    return print(&text, error);
+}
+
+static int run_agent(st_config *config, int argc, char **argv, st_error *error) {
+    st_join_flags flags;
+    st_action action = ST_ACTION_SERVE;
+    int status = st_join_flags_parse(&flags, config, &action, argc, argv, error)
+                     ? act_as_agent(action, &flags, config, error)
+                     : ST_EXIT_USAGE;
+    st_join_flags_free(&flags);
+    return status;
 }
 
 int main(int argc, char **argv) {
-    if (argc == 6 && strcmp(argv[1], "worker") == 0) {
+    bool is_worker = argc > 1 && strcmp(argv[1], "worker") == 0;
+    if (is_worker && argc == 6) {
         int fd = flag_number(argv, 2, "--front-fd"), rank = flag_number(argv, 4, "--rank");
         if (fd >= 0 && rank >= 0)
             return run_worker(fd, (uint32_t)rank);
     }
     st_config config = {0};
-    st_action action = ST_ACTION_SERVE;
     st_error error = {0};
-    int status = st_config_from_arguments(&config, &action, argc, argv, &error)
-                     ? act(action, &config, &error)
-                     : ST_EXIT_USAGE;
+    int status = is_worker ? run_agent(&config, argc - 1, argv + 1, &error)
+                           : run_front(&config, argc, argv, &error);
     if (status != 0 && st_log_is_json())
         st_log(ST_LOG_ERROR, "%s", error.message);
     else if (status != 0)

@@ -12,6 +12,6 @@ typedef struct {
     st_model model;
     st_tokenizer *tokenizer;
     st_served_chat chat;
-    uint32_t max_context;
+    _Atomic uint32_t max_context; /* but for this, which falls when a smaller worker joins */
     st_cache_key cache_key;
 } st_served_model;

@@ -1,4 +1,3 @@
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,7 +8,6 @@
 
 enum {
     TICK_MS = 250,
-    STABLE_MS = 10000, /* after serving this long, a worker's earlier failures are forgotten */
     RESTART_DRAIN_MS = 30000, /* after which what is left on it is recomputed elsewhere */
 };
 
@@ -26,24 +24,50 @@ static void fail_start(st_supervisor *supervisor, const st_error *error) {
     supervisor->watcher.failed(supervisor->watcher.context, error);
 }
 
-static uint64_t pool_tokens(const st_supervised_worker *worker) {
-    return (uint64_t)worker->blocks * worker->supervisor->config.cache.block_tokens;
+void st_supervised_send(const st_supervised_worker *worker, const st_message *message) {
+    if (worker->state != ST_WORKER_LOADED)
+        return;
+    if (worker->party)
+        st_party_send(worker->party, message);
+    else
+        st_worker_process_send(worker->process, message);
+}
+
+void st_supervised_stop(st_supervised_worker *worker) {
+    if (worker->party)
+        st_party_end(worker->party, &(st_join_message){.type = ST_JOIN_STOP}, "it was stopped");
+    else
+        st_worker_process_stop(worker->process);
+}
+
+static void reject(st_supervised_worker *worker, const char *why) {
+    if (worker->party)
+        st_party_end(worker->party, &(st_join_message){ST_JOIN_REFUSE, .end.why = st_str_from(why)},
+                     why);
+    else
+        st_worker_process_kill(worker->process, why);
+}
+
+static bool is_draining(const st_supervised_worker *worker) {
+    return worker->draining || worker->restart_by_ms || worker->leaving;
+}
+
+void st_supervised_update_draining(st_supervised_worker *worker) {
+    st_dispatcher_set_draining(worker->supervisor->dispatcher, worker->key.index,
+                               is_draining(worker) || worker->outgrown);
 }
 
 static void finish_start_if_whole(st_supervisor *supervisor) {
     st_config *config = &supervisor->config;
     if (supervisor->phase != ST_SUPERVISOR_STARTING)
         return;
-    uint64_t longest = supervisor->served->model.max_positions;
-    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+    for (uint32_t i = 0; i < supervisor->own_count; i++)
         if (supervisor->workers.items[i]->state != ST_WORKER_LOADED)
             return;
-        longest = ST_MIN(longest, pool_tokens(supervisor->workers.items[i]));
-    }
     if (!st_links_are_whole(supervisor))
         return;
     if (config->max_context == 0)
-        config->max_context = (uint32_t)longest;
+        config->max_context = st_context_of_loaded(supervisor);
     if (config->rebalancer.enabled)
         supervisor->rebalancer =
             st_rebalancer_create(config->rebalancer.period_s, st_clock_monotonic_s());
@@ -53,16 +77,12 @@ static void finish_start_if_whole(st_supervisor *supervisor) {
 
 static void take_loaded(st_supervised_worker *worker, const st_loaded_message *loaded) {
     st_supervisor *supervisor = worker->supervisor;
-    worker->blocks = loaded->blocks;
-    if (pool_tokens(worker) < ST_MAX(supervisor->config.max_context, 1)) {
-        st_error error;
-        st_error_set(&error,
-                     "max_context is %u, but its cache holds only %" PRIu64 " tokens; lower "
-                     "max_context, or raise cache.blocks or cache.memory_fraction",
-                     supervisor->config.max_context, pool_tokens(worker));
-        st_worker_process_kill(worker->process, error.message);
+    st_error error;
+    if (!st_context_admit(worker, loaded->blocks, &error)) {
+        reject(worker, error.message);
         return;
     }
+    worker->blocks = loaded->blocks;
     worker->state = ST_WORKER_LOADED;
     worker->loaded_ms = uv_now(supervisor->loop);
     worker->stats.blocks_free = loaded->blocks;
@@ -77,6 +97,7 @@ static void take_loaded(st_supervised_worker *worker, const st_loaded_message *l
     st_log(ST_LOG_INFO, "w%u (%s) has loaded on %s, with %u blocks", worker->key.index,
            st_role_name(traits.role), worker->backend, worker->blocks);
 
+    st_supervised_update_draining(worker);
     st_dispatcher_worker_up(supervisor->dispatcher, worker->key, traits);
     st_links_open_needed(supervisor);
     finish_start_if_whole(supervisor);
@@ -102,7 +123,7 @@ static void on_message(void *context, const st_message *message) {
     } else if (message->type == ST_MESSAGE_LOADED && !loaded) {
         take_loaded(worker, &message->loaded);
     } else {
-        st_worker_process_kill(worker->process, "it sent a message out of turn, and was killed");
+        reject(worker, "it sent a message out of turn, and was killed");
     }
 }
 
@@ -125,25 +146,21 @@ static void on_lost(void *context) {
     worker->earlier = with_counters_of(worker->earlier, &worker->stats);
     worker->stats = (st_worker_stats){0};
     worker->blocks = 0;
+    worker->outgrown = false;
     worker->flushes_asked = 0;
     if (!was_loaded || supervisor->phase == ST_SUPERVISOR_STOPPED)
         return;
-    if (uv_now(supervisor->loop) - worker->loaded_ms >= STABLE_MS)
+    if (uv_now(supervisor->loop) - worker->loaded_ms >= ST_STABLE_MS)
         worker->restart.failures = 0;
     st_links_drop(worker);
     st_dispatcher_worker_down(supervisor->dispatcher, worker->key.index);
-}
-
-static void update_draining(st_supervised_worker *worker) {
-    st_dispatcher_set_draining(worker->supervisor->dispatcher, worker->key.index,
-                               worker->draining || worker->restart_by_ms);
 }
 
 static void plan_restart(st_supervised_worker *worker, const char *why) {
     if (worker->restart_by_ms) {
         worker->restart_by_ms = 0;
         worker->restart = (st_back_off){0};
-        update_draining(worker);
+        st_supervised_update_draining(worker);
         return;
     }
     uint64_t delay_ms = st_back_off_fail(&worker->restart, uv_now(worker->supervisor->loop));
@@ -156,7 +173,12 @@ static void on_ended(void *context, const char *why, bool crashed) {
     st_supervised_worker *worker = context;
     st_supervisor *supervisor = worker->supervisor;
     worker->process = NULL;
-    if (supervisor->phase == ST_SUPERVISOR_STARTING) {
+    if (worker->party && supervisor->phase == ST_SUPERVISOR_STOPPED) {
+        worker->party = NULL;
+    } else if (worker->party) {
+        st_joined_ended(worker, why);
+        st_dispatcher_worker_ended(supervisor->dispatcher, worker->key.index, why, crashed);
+    } else if (supervisor->phase == ST_SUPERVISOR_STARTING) {
         st_error error;
         st_error_set(&error, "worker w%u failed to start: %s", worker->key.index, why);
         fail_start(supervisor, &error);
@@ -166,41 +188,55 @@ static void on_ended(void *context, const char *why, bool crashed) {
     }
 }
 
+st_worker_watcher st_supervised_watcher(st_supervised_worker *worker) {
+    return (st_worker_watcher){on_message, on_lost, on_ended, worker};
+}
+
 static void start_worker(st_supervised_worker *worker) {
     st_supervisor *supervisor = worker->supervisor;
+    st_config own = supervisor->config;
+    own.worker_count = supervisor->own_count;
     st_error error;
     worker->key.incarnation++;
+    worker->longest = own.max_context ? own.max_context : supervisor->served->model.max_positions;
     worker->process =
-        st_worker_process_start(supervisor->loop, &supervisor->config, worker->key.index,
-                                (st_worker_watcher){on_message, on_lost, on_ended, worker}, &error);
+        st_worker_process_start(supervisor->loop, &own, (st_process_place){worker->key.index, 0},
+                                st_supervised_watcher(worker), &error);
     if (!worker->process) {
         on_ended(worker, error.message, false);
         return;
     }
     worker->state = ST_WORKER_LOADING;
     st_buf config = {0};
-    st_config_write(&supervisor->config, &config);
-    st_setup_message setup = {worker->key, st_buf_str(&config),
-                              st_str_from(supervisor->served->folder),
-                              supervisor->served->cache_key};
+    st_config_write(&own, &config);
+    st_setup_message setup = {.worker = worker->key,
+                              .config = st_buf_str(&config),
+                              .model_folder = st_str_from(supervisor->served->folder),
+                              .cache_key = supervisor->served->cache_key,
+                              .peer_secret = supervisor->charter->peer_secret,
+                              .host = st_str_from(supervisor->charter->host.text)};
     st_worker_process_send(worker->process,
                            &(st_message){.type = ST_MESSAGE_SETUP, .setup = setup});
     st_buf_free(&config);
 }
 
-static bool is_empty(const st_supervised_worker *worker) {
+bool st_supervised_is_empty(const st_supervised_worker *worker) {
     const st_router *router = router_of(worker->supervisor);
     return st_router_worker(router, worker->key.index)->load.sequences == 0 &&
            worker->stats.running + worker->stats.waiting + worker->stats.blocks_used == 0;
+}
+
+bool st_supervised_is_ready(const st_supervised_worker *worker) {
+    return worker->state == ST_WORKER_LOADED && !worker->outgrown && !st_links_are_awaited(worker);
 }
 
 /* With nowhere to go, sequences lose least by waiting out the restart at once. */
 static void stop_if_asked_and_ready(st_supervised_worker *worker) {
     const st_supervisor *supervisor = worker->supervisor;
     if (worker->state == ST_WORKER_LOADED && worker->restart_by_ms &&
-        (is_empty(worker) || !st_dispatcher_has_workers(supervisor->dispatcher) ||
+        (st_supervised_is_empty(worker) || !st_dispatcher_has_workers(supervisor->dispatcher) ||
          uv_now(supervisor->loop) >= worker->restart_by_ms))
-        st_worker_process_stop(worker->process);
+        st_supervised_stop(worker);
 }
 
 static void rebalance(st_supervisor *supervisor) {
@@ -218,8 +254,11 @@ static void on_tick(uv_timer_t *timer) {
     for (uint32_t i = 0; i < supervisor->workers.count; i++) {
         st_supervised_worker *worker = supervisor->workers.items[i];
         stop_if_asked_and_ready(worker);
-        if (supervisor->phase == ST_SUPERVISOR_RUNNING && !worker->process &&
-            uv_now(supervisor->loop) >= worker->restart.due_ms)
+        st_context_review(worker);
+        if (worker->name)
+            st_joined_review(worker);
+        else if (supervisor->phase == ST_SUPERVISOR_RUNNING && !worker->process &&
+                 uv_now(supervisor->loop) >= worker->restart.due_ms)
             start_worker(worker);
     }
     st_links_open_needed(supervisor);
@@ -228,10 +267,9 @@ static void on_tick(uv_timer_t *timer) {
         rebalance(supervisor);
 }
 
+/* At shutdown, the dispatcher is not told who has gone, and may name them. */
 static void send_to_worker(void *context, uint32_t index, const st_message *message) {
-    const st_supervised_worker *worker = ((const st_supervisor *)context)->workers.items[index];
-    if (worker->state == ST_WORKER_LOADED) /* at shutdown, the dispatcher is not told who left */
-        st_worker_process_send(worker->process, message);
+    st_supervised_send(((const st_supervisor *)context)->workers.items[index], message);
 }
 
 static void link_workers(void *context, uint32_t from, uint32_t to, bool optional) {
@@ -239,8 +277,7 @@ static void link_workers(void *context, uint32_t from, uint32_t to, bool optiona
         st_links_open(context, from, to);
 }
 
-/* The config's devices are borrowed. */
-static void add_worker(st_supervisor *supervisor, st_worker_config config) {
+st_supervised_worker *st_supervised_add(st_supervisor *supervisor, st_worker_config config) {
     uint32_t index = st_dispatcher_add_worker(supervisor->dispatcher);
     st_config *all = &supervisor->config;
     all->workers = st_grow(all->workers, &supervisor->config_capacity, index + 1, sizeof config);
@@ -250,15 +287,20 @@ static void add_worker(st_supervisor *supervisor, st_worker_config config) {
                                      .key.index = index,
                                      .pairs = st_alloc(index, sizeof *worker->pairs)};
     ST_PUSH(&supervisor->workers, worker);
+    return worker;
 }
 
 st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
-                                    const st_served_model *served, st_supervisor_watcher watcher) {
+                                    const st_served_model *served, const st_charter *charter,
+                                    st_supervisor_watcher watcher) {
     st_supervisor *supervisor = st_alloc(1, sizeof *supervisor);
     *supervisor = (st_supervisor){
         .loop = loop,
         .config = *config,
+        .stated_context = config->max_context,
         .served = served,
+        .charter = charter,
+        .own_count = config->worker_count,
         .watcher = watcher,
         .dispatcher = st_dispatcher_create(
             config, served, (st_worker_sender){send_to_worker, link_workers, supervisor}),
@@ -267,24 +309,32 @@ st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
     supervisor->config.workers = NULL;
     supervisor->config.worker_count = 0;
     for (uint32_t i = 0; i < config->worker_count; i++)
-        add_worker(supervisor, config->workers[i]);
+        st_supervised_add(supervisor, config->workers[i]);
     uv_timer_init(loop, &supervisor->timer);
     supervisor->timer.data = supervisor;
     return supervisor;
 }
 
 void st_supervisor_start(st_supervisor *supervisor) {
+    st_error error;
+    if (supervisor->config.cluster.listen && !st_joined_open_lobby(supervisor, &error)) {
+        fail_start(supervisor, &error);
+        return;
+    }
     st_shared_gpu_warn(&supervisor->config);
     uv_timer_start(&supervisor->timer, on_tick, TICK_MS, TICK_MS);
     for (uint32_t i = 0; i < supervisor->workers.count; i++)
         if (supervisor->phase == ST_SUPERVISOR_STARTING)
             start_worker(supervisor->workers.items[i]);
+    finish_start_if_whole(supervisor);
 }
 
 void st_supervisor_stop(st_supervisor *supervisor) {
     supervisor->phase = ST_SUPERVISOR_STOPPED;
     uv_close((uv_handle_t *)&supervisor->timer, NULL);
-    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+    if (supervisor->lobby)
+        st_lobby_close(supervisor->lobby);
+    for (uint32_t i = 0; i < supervisor->own_count; i++) {
         st_supervised_worker *worker = supervisor->workers.items[i];
         if (worker->state == ST_WORKER_LOADING)
             st_worker_process_kill(worker->process, "it was not needed");
@@ -297,6 +347,9 @@ void st_supervisor_free(st_supervisor *supervisor) {
     for (uint32_t i = 0; i < supervisor->workers.count; i++) {
         st_supervised_worker *worker = supervisor->workers.items[i];
         st_buf_free(&worker->address);
+        if (worker->name)
+            free(config_of(worker)->devices);
+        free(worker->name);
         free(worker->pairs);
         free(worker);
     }
@@ -319,23 +372,33 @@ uint32_t st_supervisor_worker_count(const st_supervisor *supervisor) {
 static const char *state_of(const st_supervised_worker *worker) {
     if (worker->state != ST_WORKER_LOADED)
         return worker->state == ST_WORKER_DOWN ? "down" : "starting";
-    if (worker->draining || worker->restart_by_ms)
-        return is_empty(worker) && !worker->restart_by_ms ? "drained" : "draining";
-    return st_links_are_awaited(worker) ? "starting" : "ready";
+    if (worker->restart_by_ms || worker->leaving)
+        return "draining";
+    if (worker->draining)
+        return st_supervised_is_empty(worker) ? "drained" : "draining";
+    return st_supervised_is_ready(worker) ? "ready" : "starting";
 }
 
 st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t worker) {
     const st_supervised_worker *self = supervisor->workers.items[worker];
     const int *pids = NULL;
     uint32_t pid_count = self->process ? st_worker_process_ids(self->process, &pids) : 0;
+    if (self->party && self->party->pids[config_of(self)->device_count - 1]) {
+        pids = self->party->pids;
+        pid_count = config_of(self)->device_count;
+    }
     return (st_worker_status){
         .config = config_of(self),
         .state = state_of(self),
         .backend = self->backend[0] ? self->backend : NULL,
         .pids = pids,
         .pid_count = pid_count,
+        .name = self->name,
+        .hosts = self->party ? self->party->addresses : NULL,
+        .host_count = self->party ? self->party->config.hosts : 0,
+        .left = self->left,
         .blocks = self->blocks,
-        .restarts = ST_MAX(self->key.incarnation, 1) - 1,
+        .restarts = ST_MAX(self->key.incarnation - self->inherited_lives, 1) - 1,
         .ttft_s = self->ttft_s,
         .tpot_s = self->tpot_s,
         .stats = with_counters_of(self->stats, &self->earlier),
@@ -349,13 +412,13 @@ const char *st_supervisor_transport(const st_supervisor *supervisor) {
 void st_supervisor_drain(st_supervisor *supervisor, uint32_t worker) {
     st_log(ST_LOG_INFO, "draining w%u, as asked", worker);
     supervisor->workers.items[worker]->draining = true;
-    update_draining(supervisor->workers.items[worker]);
+    st_supervised_update_draining(supervisor->workers.items[worker]);
 }
 
 void st_supervisor_resume(st_supervisor *supervisor, uint32_t worker) {
     st_log(ST_LOG_INFO, "resuming w%u, as asked", worker);
     supervisor->workers.items[worker]->draining = false;
-    update_draining(supervisor->workers.items[worker]);
+    st_supervised_update_draining(supervisor->workers.items[worker]);
 }
 
 void st_supervisor_restart(st_supervisor *supervisor, uint32_t worker) {
@@ -365,7 +428,7 @@ void st_supervisor_restart(st_supervisor *supervisor, uint32_t worker) {
     self->restart = (st_back_off){0};
     if (self->state == ST_WORKER_LOADED && !self->restart_by_ms)
         self->restart_by_ms = uv_now(supervisor->loop) + RESTART_DRAIN_MS;
-    update_draining(self);
+    st_supervised_update_draining(self);
     stop_if_asked_and_ready(self);
 }
 

@@ -1,17 +1,20 @@
 /* Keeps the workers running and linked: starts them, links each prefill worker to each worker that
- * decodes, restarts the dead, makes the changes that an operator or the rebalancer asks for, and
- * tells the dispatcher of all of it. */
+ * decodes, restarts the dead, lets others join, makes the changes that an operator or the
+ * rebalancer asks for, and tells the dispatcher of all of it. */
 #pragma once
 
 #include <uv.h>
 
 #include "server/dispatcher.h"
+#include "server/join/charter.h"
 
 typedef struct st_supervisor st_supervisor;
 
-/* How the first start-up ends: with one call of either. Until then a failure is not retried. */
+/* The start-up of the front's own workers ends with one call of `started` or `failed`. Until then
+ * their failures are not retried. Afterwards a worker that joins may lower max_context. */
 typedef struct {
     void (*started)(void *context, uint32_t max_context);
+    void (*narrowed)(void *context, uint32_t max_context);
     void (*failed)(void *context, const st_error *error);
     void *context;
 } st_supervisor_watcher;
@@ -22,6 +25,9 @@ typedef struct {
     const char *backend;            /* NULL until it has first loaded */
     const int *pids;                /* one a rank, or none while it has no processes */
     uint32_t pid_count;
+    const char *name;             /* NULL for one of the front's own */
+    const st_address_text *hosts; /* those of a joined worker, while it is connected */
+    uint32_t host_count;
     uint32_t blocks, restarts;
     double ttft_s, tpot_s; /* its objectives: 0 until it has first loaded, INFINITY for none */
     bool left;             /* it had joined, and has gone for good */
@@ -30,9 +36,11 @@ typedef struct {
 
 /* The config's workers are placed, and the model has been read. */
 st_supervisor *st_supervisor_create(uv_loop_t *loop, const st_config *config,
-                                    const st_served_model *served, st_supervisor_watcher watcher);
+                                    const st_served_model *served, const st_charter *charter,
+                                    st_supervisor_watcher watcher);
 void st_supervisor_start(st_supervisor *supervisor);
-/* Ends every worker. The loop runs on until they are gone; free the supervisor after that. */
+/* Ends its own workers, and lets go of the others. The loop runs on until they are gone; free the
+ * supervisor after that. */
 void st_supervisor_stop(st_supervisor *supervisor);
 void st_supervisor_free(st_supervisor *supervisor);
 

@@ -35,12 +35,14 @@ typedef struct {
 struct st_worker_process {
     rank_process *ranks;
     int *pids;
-    uint32_t rank_count, started;
+    uint32_t first_rank, rank_count, started;
+    bool has_several_ranks; /* on all its hosts */
     uv_timer_t timer;
     uint32_t open_handles;
     st_worker_watcher watcher;
     bool connected, loaded, crashed, over;
     uint32_t leaving_ms;
+    double loading_s, load_timeout_s;
     const rank_process *first_lost; /* the others were killed for it */
     st_error why;                   /* the first cause known */
     char input[READ_BYTES];
@@ -114,9 +116,13 @@ static void lose_rank(rank_process *rank) {
     kill_all_but(rank->worker, rank);
 }
 
+static uint32_t number_of(const rank_process *rank) {
+    return rank->worker->first_rank + (uint32_t)(rank - rank->worker->ranks);
+}
+
 static void name_rank(const rank_process *rank, st_error *why) {
-    if (rank->worker->rank_count > 1)
-        st_error_prefix(why, "rank %td", rank - rank->worker->ranks);
+    if (rank->worker->has_several_ranks)
+        st_error_prefix(why, "rank %u", number_of(rank));
 }
 
 static void kill_for(rank_process *rank, const char *cause) {
@@ -154,6 +160,9 @@ static void on_tick(uv_timer_t *timer) {
     st_worker_process *process = timer->data;
     if (!process->connected && (process->leaving_ms += TICK_MS) >= EXIT_MS)
         st_worker_process_kill(process, "it did not exit when its socket closed, and was killed");
+    if (process->connected && !process->loaded &&
+        (process->loading_s += TICK_MS / 1e3) >= process->load_timeout_s)
+        st_worker_process_kill(process, "it had not loaded within limits.load_timeout_s");
     for (uint32_t i = 0; process->connected && i < process->started; i++) {
         rank_process *rank = &process->ranks[i];
         rank->silent_ms += TICK_MS;
@@ -231,7 +240,7 @@ static char **merge_environment(char *const *variables) {
 
 static int spawn(rank_process *rank, char *const *variables, const int *channels, uint32_t count) {
     char number[24];
-    snprintf(number, sizeof number, "%td", rank - rank->worker->ranks);
+    snprintf(number, sizeof number, "%u", number_of(rank));
     char *arguments[] = {"stserve", "worker", "--front-fd", "3", "--rank", number, NULL};
     uv_stdio_container_t files[FRONT_FD + ST_MAX_RANKS] = {
         {.flags = UV_IGNORE},
@@ -276,7 +285,7 @@ static int start_rank(st_worker_process *process, char *const *variables, const 
 static int start_ranks(st_worker_process *process, const st_config *config, uint32_t worker) {
     int leader_ends[ST_MAX_RANKS] = {0}, follower_ends[ST_MAX_RANKS] = {0}, status = 0;
     uint32_t pairs = 0;
-    for (int ends[2]; pairs + 1 < process->rank_count; pairs++) {
+    for (int ends[2]; process->first_rank == 0 && pairs + 1 < process->rank_count; pairs++) {
         if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
             status = uv_translate_sys_error(errno);
             break;
@@ -286,9 +295,10 @@ static int start_ranks(st_worker_process *process, const st_config *config, uint
     }
     for (uint32_t i = 0; status == 0 && i < process->rank_count; i++) {
         st_nccl_variables storage;
-        char *const *variables = st_shared_gpu_variables(&storage, config, worker, i);
+        char *const *variables =
+            st_shared_gpu_variables(&storage, config, worker, process->first_rank + i);
         status = i == 0 ? start_rank(process, variables, leader_ends, pairs)
-                        : start_rank(process, variables, &follower_ends[i - 1], 1);
+                        : start_rank(process, variables, &follower_ends[i - 1], pairs > 0);
     }
     for (uint32_t i = 0; i < pairs; i++) {
         close(leader_ends[i]);
@@ -298,17 +308,20 @@ static int start_ranks(st_worker_process *process, const st_config *config, uint
 }
 
 st_worker_process *st_worker_process_start(uv_loop_t *loop, const st_config *config,
-                                           uint32_t worker, st_worker_watcher watcher,
+                                           st_process_place place, st_worker_watcher watcher,
                                            st_error *error) {
     st_worker_process *process = st_alloc(1, sizeof *process);
-    process->rank_count = config->workers[worker].device_count;
+    process->rank_count = st_worker_ranks_per_host(&config->workers[place.worker]);
+    process->first_rank = place.host * process->rank_count;
+    process->has_several_ranks = config->workers[place.worker].device_count > 1;
+    process->load_timeout_s = config->limits.load_timeout_s;
     process->ranks = st_alloc(process->rank_count, sizeof *process->ranks);
     process->pids = st_alloc(process->rank_count, sizeof *process->pids);
     process->connected = true;
     process->open_handles = 1;
     uv_timer_init(loop, &process->timer);
     process->timer.data = process;
-    int status = start_ranks(process, config, worker);
+    int status = start_ranks(process, config, place.worker);
     if (status != 0) {
         st_error_set(error, "its process could not be started: %s", uv_strerror(status));
         st_worker_process_kill(process, error->message); /* it frees itself, and tells no one */
@@ -317,6 +330,10 @@ st_worker_process *st_worker_process_start(uv_loop_t *loop, const st_config *con
     process->watcher = watcher;
     uv_timer_start(&process->timer, on_tick, TICK_MS, TICK_MS);
     return process;
+}
+
+void st_worker_process_note_loaded(st_worker_process *process) {
+    process->loaded = true;
 }
 
 uint32_t st_worker_process_ids(const st_worker_process *process, const int **pids) {

@@ -1,6 +1,6 @@
 /* One life of a worker: for each rank, this program run again as `stserve worker --front-fd 3
  * --rank N`, the socket to it and the watch on its heartbeats. The descriptors after 3 join rank 0
- * to each other rank. The loss of any rank ends them all. */
+ * to each other rank on its host. The loss of any rank ends them all. */
 #pragma once
 
 #include <uv.h>
@@ -20,10 +20,16 @@ typedef struct {
     void *context;
 } st_worker_watcher;
 
-/* Starts the ranks of `config->workers[worker]`. */
+typedef struct {
+    uint32_t worker; /* in the config */
+    uint32_t host;   /* whose share of its ranks */
+} st_process_place;
+
 st_worker_process *st_worker_process_start(uv_loop_t *loop, const st_config *config,
-                                           uint32_t worker, st_worker_watcher watcher,
+                                           st_process_place place, st_worker_watcher watcher,
                                            st_error *error);
+/* It is killed unless this is called within limits.load_timeout_s, or rank 0 says as much. */
+void st_worker_process_note_loaded(st_worker_process *process);
 /* Returns the number of ranks. Their ids live as long as the handle. */
 uint32_t st_worker_process_ids(const st_worker_process *process, const int **pids);
 /* The set-up goes to every rank, and all else to rank 0. */

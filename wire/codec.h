@@ -113,6 +113,9 @@ static inline void code_worker_key(codec *c, st_worker_key *key) {
 /* Writes or reads one whole message, of the type that its caller knows. */
 typedef void st_code_fn(codec *c, void *message);
 
+/* That of an st_message, which other protocols may carry. */
+st_code_fn st_message_code;
+
 /* Appends one frame. The message may be written to, with the values that it has. */
 void st_frame_encode(st_buf *out, st_code_fn *code, void *message);
 

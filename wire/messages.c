@@ -150,15 +150,23 @@ static void code_report(codec *c, st_report_message *report) {
     code_handovers(c, report);
 }
 
-static void code_message(codec *c, void *whole) {
+static void code_setup(codec *c, st_setup_message *setup) {
+    code_worker_key(c, &setup->worker);
+    code_text(c, &setup->config);
+    code_text(c, &setup->model_folder);
+    CODE(c, setup->cache_key);
+    CODE(c, setup->peer_secret);
+    code_text(c, &setup->host);
+    CODE(c, setup->hosts);
+    code_text(c, &setup->leader);
+}
+
+void st_message_code(codec *c, void *whole) {
     st_message *message = whole;
-    message->type = code_choice(c, message->type, ST_MESSAGE_FLUSH);
+    message->type = code_choice(c, message->type, ST_MESSAGE_DOOR);
     switch (message->type) {
     case ST_MESSAGE_SETUP:
-        code_worker_key(c, &message->setup.worker);
-        code_text(c, &message->setup.config);
-        code_text(c, &message->setup.model_folder);
-        CODE(c, message->setup.cache_key);
+        code_setup(c, &message->setup);
         break;
     case ST_MESSAGE_LOADED:
         code_text(c, &message->loaded.backend);
@@ -168,6 +176,7 @@ static void code_message(codec *c, void *whole) {
         CODE(c, message->loaded.ttft_s);
         CODE(c, message->loaded.tpot_s);
         code_pace(c, &message->loaded.pace);
+        CODE(c, message->loaded.rejoins);
         break;
     case ST_MESSAGE_FAILED:
         code_text(c, &message->failed);
@@ -198,6 +207,14 @@ static void code_message(codec *c, void *whole) {
         code_sequence_key(c, &message->evacuate.key);
         code_worker_key(c, &message->evacuate.to);
         break;
+    case ST_MESSAGE_REJOIN:
+        code_worker_key(c, &message->rejoin.worker);
+        CODE(c, message->rejoin.cache_key);
+        CODE(c, message->rejoin.count);
+        break;
+    case ST_MESSAGE_DOOR:
+        code_text(c, &message->door);
+        break;
     case ST_MESSAGE_HEARTBEAT:
     case ST_MESSAGE_FLUSH:
         break;
@@ -206,11 +223,11 @@ static void code_message(codec *c, void *whole) {
 
 void st_message_encode(st_buf *out, const st_message *message) {
     st_message copy = *message;
-    st_frame_encode(out, code_message, &copy);
+    st_frame_encode(out, st_message_code, &copy);
 }
 
 st_read_status st_message_reader_next(st_message_reader *reader, st_message *message,
                                       st_error *error) {
     memset(message, 0, sizeof *message);
-    return st_frame_decode(reader, code_message, message, error);
+    return st_frame_decode(reader, st_message_code, message, error);
 }

@@ -6,6 +6,7 @@
 #include "base/pace.h"
 #include "base/sampling.h"
 #include "base/text.h"
+#include "wire/handshake.h"
 
 /* One run of a sequence. The attempt rises each time the front resubmits it after a fault, and
  * whatever names an older attempt is dropped. Ids are never reused. */
@@ -46,7 +47,22 @@ typedef struct {
     st_str config;       /* from st_config_write; the worker is config.workers[worker.index] */
     st_str model_folder; /* on disk by now */
     st_cache_key cache_key;
+    st_secret peer_secret;
+    st_str host; /* the address on which ranks listen; empty if no other host may reach them */
+    /* 0, unless it is an agent that sends this, in the front's stead. Its config then has only this
+     * worker, and on hosts after the first, `leader` is rank 0's door. */
+    uint32_t hosts;
+    st_str leader;
 } st_setup_message;
+
+/* Agent to worker: drop every sequence, link and cached block, and begin another life with the
+ * weights that are loaded. LOADED answers the last of these once nothing of the old life is left.
+ */
+typedef struct {
+    st_worker_key worker;
+    st_cache_key cache_key;
+    uint32_t count; /* of these messages so far */
+} st_rejoin_message;
 
 /* Worker to front, once its weights are loaded and its pool is sized. */
 typedef struct {
@@ -56,6 +72,7 @@ typedef struct {
     uint32_t blocks;
     double ttft_s, tpot_s; /* its objectives, or INFINITY */
     st_worker_pace pace;
+    uint32_t rejoins; /* the count of the one that this answers, or 0 */
 } st_loaded_message;
 
 /* Front to one worker of a pair: open a link, which carries blocks both ways, to the other. It is
@@ -177,6 +194,8 @@ typedef enum {
     ST_MESSAGE_HEARTBEAT, /* worker to front, every ST_HEARTBEAT_MS from SETUP on, however busy */
     ST_MESSAGE_EVACUATE,
     ST_MESSAGE_FLUSH, /* front to worker: drop unreferenced blocks, and count that in the stats */
+    ST_MESSAGE_REJOIN,
+    ST_MESSAGE_DOOR, /* worker to front, first, if it has ranks on other hosts: where they call */
 } st_message_type;
 
 enum { ST_HEARTBEAT_MS = 500, ST_MAX_FRAME_BYTES = 1 << 28 };
@@ -194,6 +213,8 @@ typedef struct {
         st_sequence_key cancel;
         st_report_message report;
         st_evacuate_message evacuate;
+        st_rejoin_message rejoin;
+        st_str door;
     };
 } st_message;
 

@@ -1,9 +1,10 @@
 /* What two workers say on the control socket of a link. The blocks themselves go by its lane.
  *
- * The end that dials says HELLO, and the other WELCOME. After that either may OFFER blocks, or ask
- * for some with a GRANT, and grants get their ANSWERs in order. Both ends must put the transfers on
- * the lane in one order, so the dialling end fixes it: a transfer's place is that of the dialler's
- * ANSWER if it sends, and of its PROCEED if it receives. An answer of no blocks has no transfer. */
+ * It is opened at rank 0's door. The end that dials says HELLO, and the other WELCOME. After that
+ * either may OFFER blocks, or ask for some with a GRANT, and grants get their ANSWERs in order.
+ * Both ends must put the transfers on the lane in one order, so the dialling end fixes it: a
+ * transfer's place is that of the dialler's ANSWER if it sends, and of its PROCEED if it receives.
+ * An answer of no blocks has no transfer. */
 #pragma once
 
 #include "wire/messages.h"

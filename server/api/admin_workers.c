@@ -17,12 +17,12 @@ static bool find_worker(const st_api *api, st_str id, uint32_t *worker, st_failu
     for (*worker = 0; *worker < count; ++*worker) {
         char name[16];
         snprintf(name, sizeof name, "w%u", *worker);
-        if (st_str_is(id, name))
+        if (st_str_is(id, name) && !st_supervisor_worker(api->supervisor, *worker).left)
             return true;
     }
     return st_refuse(failure, 404, "worker_not_found", NULL,
-                     "there is no worker %.*s; the workers are w0 to w%u",
-                     (int)ST_MIN(id.length, 100), id.data, count - 1);
+                     "there is no worker %.*s; `stctl status` lists them",
+                     (int)ST_MIN(id.length, 100), id.data);
 }
 
 /* The worker that the path names. Otherwise it has answered. */

@@ -17,6 +17,20 @@ static void write_devices(st_buf *out, const st_worker_config *config) {
     st_buf_puts(out, "]");
 }
 
+static void write_origin(st_buf *out, const st_worker_status *status) {
+    st_buf_puts(out, ",\"name\":");
+    if (status->name)
+        st_json_write_string(out, st_str_from(status->name));
+    else
+        st_buf_puts(out, "null");
+    st_buf_puts(out, ",\"hosts\":[");
+    for (uint32_t i = 0; i < status->host_count; i++) {
+        st_buf_puts(out, i ? "," : "");
+        st_json_write_string(out, st_str_from(status->hosts[i].text));
+    }
+    st_buf_puts(out, "]");
+}
+
 void st_api_write_worker(st_buf *out, uint32_t index, const st_worker_status *status) {
     const st_worker_config *config = status->config;
     const st_worker_stats *stats = &status->stats;
@@ -26,6 +40,7 @@ void st_api_write_worker(st_buf *out, uint32_t index, const st_worker_status *st
         st_json_write_string(out, st_str_from(status->backend));
     else
         st_buf_puts(out, "null");
+    write_origin(out, status);
     write_devices(out, config);
     st_buf_puts(out, ",\"pids\":[");
     for (uint32_t i = 0; i < status->pid_count; i++)

@@ -66,8 +66,8 @@ Test(config, workers_are_placed_to_suit_the_machine) {
 
 /* Offers each key a random value, which it may refuse. Returns how many were taken. */
 static size_t scramble(st_config *config, const st_setting *group, uint64_t seed) {
-    static const char *const VALUES[] = {"null", "true", "false", "0",   "1",    "32",
-                                         "0.1",  "1e9",  "-1",    "cpu", "fp16", "é\"\\"};
+    static const char *const VALUES[] = {"null", "true", "false", "0",    "1",     "32", "0.1",
+                                         "1e9",  "-1",   "cpu",   "fp16", "é\"\\", "h:1"};
     size_t taken = 0;
     for (const st_setting *key = group->members; key->name; key++) {
         seed = st_random_bits(seed, 0);
@@ -83,7 +83,7 @@ static size_t scramble(st_config *config, const st_setting *group, uint64_t seed
 
 Test(config, whatever_is_set_reaches_a_worker_unchanged) {
     size_t compared = 0, taken = 0;
-    for (uint64_t seed = 0; seed < 500; seed++) {
+    for (uint64_t seed = 0; seed < 700; seed++) {
         st_config sent = {0}, received;
         st_buf first = {0}, second = {0};
         st_error error;

@@ -152,7 +152,7 @@ def test_cancel_ends_a_stream_and_a_plain_request_with_an_error(four):
 @pytest.mark.parametrize(
     ("args", "status", "words"),
     [
-        (["drain", "w9"], 1, "w0 to w3"),
+        (["drain", "w9"], 1, "no worker w9"),
         (["resume", "../cache/flush?"], 1, "no worker"),
         (["cancel", "nothing"], 1, "stctl requests"),
         (["role", "w0", "boss"], 2, "prefill, decode or both"),

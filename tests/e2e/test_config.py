@@ -49,6 +49,7 @@ def test_the_defaults():
         "queued_requests": 4096,
         "queue_timeout_s": 600,
         "step_timeout_s": None,
+        "load_timeout_s": 3600,
         "choices": 128,
     }
     assert config["shutdown_timeout_s"] == 30
@@ -179,18 +180,13 @@ def test_a_wrong_file_is_refused_with_its_place_and_the_way_out(write, content, 
         ("--set cache.block=1", 'did you mean "blocks"?'),
         ("--set dtype.x=1", 'dtype has no part ".x"'),
         ("--set workers[0].role=both", "there is no workers[0]"),
+        ("--set cluster.listen=:1", 'cluster.listen: ":1" is not HOST:PORT'),
+        ("--set cluster.listen=0.0.0.0:7000", "cluster.listen needs cluster.secret_file"),
         ("--set cache={", "--set: line 1, column 2"),
     ],
 )
 def test_a_wrong_flag_is_refused_with_the_way_out(args, words):
     assert words in refusal("--model", "m", *args.split())
-
-
-@pytest.mark.parametrize("setting", ["cluster.listen=:1"])
-def test_a_setting_that_cannot_be_honoured_is_never_ignored(setting):
-    key = setting.partition("=")[0]
-    assert key in refusal("--model", "m", "--set", setting)
-    assert key in run_stserve("--model", "m", "--set", setting, "--check").stderr
 
 
 def test_help_and_version_need_no_model():

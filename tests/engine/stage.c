@@ -40,6 +40,7 @@ static st_message_reader *reader;
 static st_buf address;
 
 static struct {
+    st_door *door;
     st_rank *rank;
     st_lane *lane;
     st_message_reader *reader;
@@ -61,7 +62,8 @@ static void open_peer(void) {
     st_error error;
     cr_assert(st_config_parse(&config, st_str_from(CONFIG), &error));
     config.cache.blocks = PEER_BLOCKS;
-    peer.rank = st_rank_open(&config, (st_rank_place){WORKER, 0, -1}, folder, &error);
+    peer.door = st_door_open((st_str){0}, &(st_secret){0}, &error);
+    peer.rank = st_rank_open(&config, &(st_rank_place){.door = peer.door}, folder, &error);
     cr_assert(peer.rank, "%s", error.message);
     memset(peer.rank->cache.data, 0xFF, (size_t)PEER_BLOCKS * BLOCK_BYTES);
     peer.wake_fd = st_system_wake_fd();
@@ -86,8 +88,8 @@ void stage_open(void) {
     cr_assert_eq(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets), 0);
     reader = st_message_reader_create();
     thread = st_system_start_thread("worker", run_worker, NULL);
-    tell((st_message){ST_MESSAGE_SETUP,
-                      .setup = {WORKER, st_str_from(CONFIG), st_str_from(folder), {{1}}}});
+    tell((st_message){ST_MESSAGE_SETUP, .setup = {WORKER, st_str_from(CONFIG), st_str_from(folder),
+                                                  .cache_key = {{1}}}});
     HEAR_UNTIL(address.length > 0);
     open_peer();
     for (size_t i = 0; i < ST_COUNT(FILES); i++) {
@@ -104,6 +106,7 @@ int stage_close(void) {
     st_buf_free(&address);
     peer_hang_up();
     st_rank_close(peer.rank);
+    st_door_close(peer.door);
     return exit_status;
 }
 
@@ -199,24 +202,20 @@ st_peer_message peer_hear(st_peer_message_type type) {
     }
 }
 
-static int accept_worker(void) {
-    st_buf name = {0};
+static int connect_peer(bool worker_dials) {
+    st_knock knock = {.purpose = ST_KNOCK_PEER};
     st_error error;
-    int listener = st_system_listen(&name, &error);
-    tell((st_message){ST_MESSAGE_CONNECT, .connect = {PEER, st_buf_str(&name)}});
-    wait_for(listener);
-    int socket = st_system_accept(listener, &error);
-    close(listener);
-    st_buf_free(&name);
-    return socket;
+    if (!worker_dials)
+        return st_door_knock(peer.door, st_buf_str(&address), knock, -1, TIMEOUT_S, &error);
+    tell((st_message){ST_MESSAGE_CONNECT, .connect = {PEER, st_door_address(peer.door)}});
+    return st_door_await(peer.door, knock, -1, TIMEOUT_S, &error);
 }
 
 void peer_link(bool worker_dials) {
-    st_error error;
     int links_up = front.links_up;
     peer.dials = !worker_dials;
     peer.reader = st_message_reader_create();
-    peer.socket = worker_dials ? accept_worker() : st_system_connect(st_buf_str(&address), &error);
+    peer.socket = connect_peer(worker_dials);
     peer.pushed = 0;
     st_peer_greeting own = {PEER, WORKER, BLOCK_BYTES, ++peer.ticket, st_lane_address(peer.rank)};
     peer_tell((st_peer_message){peer.dials ? ST_PEER_HELLO : ST_PEER_WELCOME, .greeting = own});

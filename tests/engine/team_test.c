@@ -18,7 +18,7 @@ static st_team *team_of_two(double deadline_s) {
     int sockets[2];
     cr_assert_eq(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets), 0);
     follower = st_channel_open(sockets[1]);
-    return st_team_create(sockets[0], 1, BLOCK_TOKENS, deadline_s);
+    return st_team_create(sockets, 1, BLOCK_TOKENS, deadline_s);
 }
 
 static void end(st_team *team) {

@@ -55,7 +55,16 @@ static const st_message REPORT = {
 
 static st_buf every_message(void) {
     const st_message messages[] = {
-        {ST_MESSAGE_SETUP, .setup = {{1, 2}, ST_STR("{}"), ST_STR("/models/x"), {{1, 2}}}},
+        {ST_MESSAGE_SETUP, .setup = {{1, 2},
+                                     ST_STR("{}"),
+                                     ST_STR("/models/x"),
+                                     {{1, 2}},
+                                     {{3}},
+                                     ST_STR("10.0.0.2"),
+                                     2,
+                                     ST_STR("10.0.0.1:9")}},
+        {ST_MESSAGE_REJOIN, .rejoin = {{3, 4}, {{5}}, 6}},
+        {ST_MESSAGE_DOOR, .door = ST_STR("10.0.0.1:9")},
         {ST_MESSAGE_LOADED,
          .loaded = {ST_STR("cpu"), ST_STR("socket"), ST_STR("0a1b2"), 900, 0.5, 0.1, {1, 2, 3}}},
         {ST_MESSAGE_FAILED, .failed = {0}},

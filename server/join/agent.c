@@ -1,0 +1,449 @@
+#include "server/join/agent.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "server/back_off.h"
+#include "server/front.h"
+#include "server/join/charter.h"
+#include "server/join/crew.h"
+#include "server/join/health.h"
+
+enum { TICK_MS = 50, LONGEST_REDIAL_MS = 2000 };
+
+typedef enum {
+    APART,
+    LOOKING_UP,
+    DIALLING,
+    PREPARING, /* it has been welcomed, and lacks an outfit for that front */
+    APPLIED,
+    STARTED,
+} standing;
+
+typedef struct {
+    uv_loop_t loop;
+    const st_join_flags *flags;
+    const st_config *own_config;
+    char *name;
+    uint64_t id;
+    st_secret secret;
+    st_address_text address; /* on which its ranks listen */
+    st_outfit_order order;
+    st_health health;
+    uv_timer_t timer;
+    uv_signal_t signals[2];
+
+    standing standing;
+    st_cable *cable;
+    st_buf shared_config;
+    st_cache_key cache_key;
+    st_back_off redial, restart;
+    st_error last_complaint;
+    struct {
+        uv_work_t work;
+        st_address front;
+        bool ok;
+        st_error error;
+    } lookup;
+
+    struct { /* all of it is the pool's while it is `busy` */
+        uv_work_t work;
+        st_buf shared_config;
+        st_outfit outfit;
+        bool busy, ok;
+        st_error error;
+    } kit;
+    st_crew crew;
+    uint64_t ready_ms; /* when its ranks last became so; 0 if they never have */
+
+    uint64_t leave_by_ms; /* 0 unless it has been asked to leave */
+    atomic_bool stopped;
+    int exit_status;
+    st_error *error;
+} agent;
+
+static void hang_up(agent *self) {
+    if (self->cable)
+        st_cable_close(self->cable);
+    self->cable = NULL;
+    if (self->standing == STARTED)
+        st_crew_stand_by(&self->crew);
+    if (self->standing != LOOKING_UP)
+        self->standing = APART;
+    self->health.not_ready = "this worker has not joined a front";
+}
+
+/* Closes everything, after which the loop runs out. */
+static void stop(agent *self) {
+    if (atomic_exchange(&self->stopped, true))
+        return;
+    hang_up(self);
+    st_crew_dismiss(&self->crew);
+    st_health_close(&self->health);
+    uv_close((uv_handle_t *)&self->timer, NULL);
+}
+
+static void fail(agent *self, const st_error *error) {
+    if (self->stopped)
+        return;
+    self->exit_status = ST_EXIT_FAILURE;
+    *self->error = *error;
+    stop(self);
+}
+
+static void tell(agent *self, st_join_message message) {
+    if (self->standing == STARTED)
+        st_cable_send(self->cable, &message);
+}
+
+/* A cause is logged once, however often it repeats. */
+static void try_again(agent *self, const st_error *why) {
+    const st_endpoint *front = &self->flags->front;
+    if (strcmp(why->message, self->last_complaint.message) != 0)
+        st_log(ST_LOG_WARNING, "%s the front at %s port %u, and will keep trying: %s",
+               self->standing == STARTED ? "has lost" : "cannot join", front->host, front->port,
+               why->message);
+    self->last_complaint = *why;
+    hang_up(self);
+    uint64_t now_ms = uv_now(&self->loop);
+    uint64_t delay_ms = st_back_off_fail(&self->redial, now_ms);
+    self->redial.due_ms = now_ms + ST_MIN(delay_ms, LONGEST_REDIAL_MS);
+}
+
+/* Its ranks. */
+
+static void on_ranks_message(void *context, const st_message *message) {
+    tell(context, (st_join_message){ST_JOIN_RELAY, .relay = *message});
+}
+
+static void on_ranks_lost(void *context) {
+    agent *self = context;
+    self->health.not_ready = "this worker's ranks have ended";
+    tell(self, (st_join_message){.type = ST_JOIN_LOST});
+    if (self->standing != STARTED)
+        hang_up(self);
+}
+
+/* A first load that fails would fail again, unless the fault was another host's. */
+static void on_ranks_ended(void *context, const char *why, bool crashed) {
+    agent *self = context;
+    tell(self, (st_join_message){ST_JOIN_ENDED, .end = {st_str_from(why), crashed}});
+    hang_up(self);
+    if (self->crew.dismissed || self->stopped || self->leave_by_ms)
+        return;
+    if (!self->ready_ms && !self->crew.loaded && (crashed || self->flags->hosts == 1)) {
+        st_error error;
+        st_error_set(&error, "the worker failed to start: %s", why);
+        fail(self, &error);
+        return;
+    }
+    uint64_t now_ms = uv_now(&self->loop);
+    if (self->crew.loaded && now_ms >= self->ready_ms + ST_STABLE_MS)
+        self->restart.failures = 0;
+    st_log(ST_LOG_WARNING, "the ranks are down, and restart in %g s: %s",
+           (double)st_back_off_fail(&self->restart, now_ms) / 1000, why);
+}
+
+static void start(agent *self, const st_start_message *order) {
+    st_log(ST_LOG_INFO, "has %s as w%u", self->crew.process ? "rejoined, still loaded," : "joined",
+           order->worker.index);
+    self->standing = STARTED;
+    self->health.not_ready = "this worker is loading";
+    self->redial = (st_back_off){0};
+    self->last_complaint.message[0] = '\0';
+    st_error error;
+    if (!st_crew_start(&self->crew, &self->kit.outfit, self->address.text, order, self->cache_key,
+                       &error)) {
+        fail(self, &error);
+        return;
+    }
+    st_join_message started = {.type = ST_JOIN_STARTED};
+    started.started.count = st_worker_process_ids(self->crew.process, &started.started.pids);
+    tell(self, started);
+}
+
+/* Applying. */
+
+static void apply(agent *self) {
+    const st_outfit *outfit = &self->kit.outfit;
+    const st_worker_config *worker = &outfit->config.workers[0];
+    st_apply_message application = {.name = st_str_from(self->name),
+                                    .address = st_str_from(self->address.text),
+                                    .agent = self->id,
+                                    .load = self->crew.load,
+                                    .role = worker->role,
+                                    .tensor_parallel = worker->tensor_parallel,
+                                    .pipeline_parallel = worker->pipeline_parallel,
+                                    .hosts = worker->hosts,
+                                    .host = self->flags->host,
+                                    .devices = worker->devices,
+                                    .device_count = st_worker_ranks_per_host(worker),
+                                    .max_context = outfit->max_context,
+                                    .facts = outfit->facts.items,
+                                    .fact_count = (uint32_t)outfit->facts.count};
+    st_cable_send(self->cable, &(st_join_message){ST_JOIN_APPLY, .apply = application});
+    self->standing = APPLIED;
+    self->health.not_ready = "this worker waits for its other hosts";
+}
+
+static void prepare(uv_work_t *work) {
+    agent *self = work->data;
+    st_outfit_order order = self->order;
+    order.shared_config = st_buf_str(&self->kit.shared_config);
+    st_outfit_free(&self->kit.outfit);
+    self->kit.ok = st_outfit_prepare(&self->kit.outfit, order, &self->kit.error);
+}
+
+static void apply_when_prepared(agent *self);
+
+static void after_preparing(uv_work_t *work, int status) {
+    (void)status;
+    agent *self = work->data;
+    self->kit.busy = false;
+    if (self->kit.ok)
+        apply_when_prepared(self);
+    else
+        fail(self, &self->kit.error);
+}
+
+static void reload(agent *self, const char *why) {
+    st_log(ST_LOG_INFO, "%s, so the ranks are loaded again", why);
+    hang_up(self);
+    st_crew_dismiss(&self->crew);
+}
+
+static void apply_when_prepared(agent *self) {
+    st_str wanted = st_buf_str(&self->shared_config);
+    if (self->standing != PREPARING || self->kit.busy)
+        return;
+    if (self->kit.ok && st_str_equal(st_buf_str(&self->kit.shared_config), wanted)) {
+        apply(self);
+    } else if (self->crew.process) {
+        reload(self, "the front's settings have changed");
+    } else {
+        st_buf_clear(&self->kit.shared_config);
+        st_buf_append_str(&self->kit.shared_config, wanted);
+        self->kit.busy = true;
+        self->kit.work.data = self;
+        self->health.not_ready = "this worker is getting the model";
+        uv_queue_work(&self->loop, &self->kit.work, prepare, after_preparing);
+    }
+}
+
+/* The cable. */
+
+static void take_welcome(agent *self, const st_welcome_message *welcome) {
+    self->standing = PREPARING;
+    self->cache_key = st_cable_mask(self->cable, welcome->cache_key);
+    st_buf_clear(&self->shared_config);
+    st_buf_append_str(&self->shared_config, welcome->config);
+    apply_when_prepared(self);
+}
+
+static void take_verdict(agent *self, const st_join_message *message) {
+    st_error why;
+    st_error_set(&why, "%.*s", ST_STR_ARGS(message->end.why));
+    if (message->type == ST_JOIN_DEFER) {
+        try_again(self, &why);
+        return;
+    }
+    st_error_prefix(&why, "the front refused this worker");
+    fail(self, &why);
+}
+
+static void take_ready(agent *self) {
+    st_log(ST_LOG_INFO, "is ready");
+    st_crew_note_loaded(&self->crew);
+    self->ready_ms = uv_now(&self->loop);
+    if (!self->leave_by_ms && !self->crew.ending)
+        self->health.not_ready = NULL;
+}
+
+static void on_message(void *context, const st_join_message *message) {
+    agent *self = context;
+    st_join_message_type type = message->type;
+    if (type == ST_JOIN_RELAY && self->standing == STARTED) {
+        st_crew_send(&self->crew, &message->relay);
+    } else if (type == ST_JOIN_WELCOME && self->standing == DIALLING) {
+        take_welcome(self, &message->welcome);
+    } else if (type == ST_JOIN_START && self->standing == APPLIED) {
+        start(self, &message->start);
+    } else if (type == ST_JOIN_READY && self->standing == STARTED) {
+        take_ready(self);
+    } else if (type == ST_JOIN_REFUSE || type == ST_JOIN_DEFER) {
+        take_verdict(self, message);
+    } else if (type == ST_JOIN_STOP) {
+        st_log(ST_LOG_INFO, "the front has stopped this worker's ranks");
+        hang_up(self);
+        st_crew_dismiss(&self->crew);
+    } else {
+        try_again(self, &(st_error){"it sent a message out of turn"});
+    }
+}
+
+static void on_proved(void *context, st_cable *cable) {
+    agent *self = context;
+    st_address_text facing = st_address_host(st_cable_agent_address(cable));
+    if (self->own_config->cluster.advertise || strcmp(facing.text, self->address.text) == 0)
+        return;
+    self->address = facing;
+    st_error error;
+    if (!st_health_listen_on(&self->health, &self->loop, facing.text, &error))
+        fail(self, &error);
+    else if (self->crew.process)
+        reload(self, "this host's address has changed");
+}
+
+static void on_broken(void *context, const st_error *why, bool refused) {
+    agent *self = context;
+    self->cable = NULL;
+    if (!refused) {
+        try_again(self, why);
+        return;
+    }
+    st_error error = *why;
+    st_error_prefix(&error, "cannot join the front at %s port %u", self->flags->front.host,
+                    self->flags->front.port);
+    fail(self, &error);
+}
+
+static void look_up(uv_work_t *work) {
+    agent *self = work->data;
+    const st_endpoint *front = &self->flags->front;
+    self->lookup.ok =
+        st_address_resolve(front->host, front->port, &self->lookup.front, &self->lookup.error);
+}
+
+static void after_looking_up(uv_work_t *work, int status) {
+    (void)status;
+    agent *self = work->data;
+    self->standing = APART;
+    if (self->stopped || self->crew.ending)
+        return;
+    if (!self->lookup.ok) {
+        try_again(self, &self->lookup.error);
+        return;
+    }
+    self->standing = DIALLING;
+    self->cable = st_cable_dial(&self->loop, &self->lookup.front, &self->secret,
+                                (st_cable_watcher){on_proved, on_message, on_broken, self});
+}
+
+/* Its own life. */
+
+static void on_tick(uv_timer_t *timer) {
+    agent *self = timer->data;
+    uint64_t now_ms = uv_now(&self->loop);
+    if (self->leave_by_ms && (self->standing != STARTED || now_ms >= self->leave_by_ms)) {
+        stop(self);
+    } else if (self->standing == APART && !self->crew.ending &&
+               now_ms >= ST_MAX(self->redial.due_ms, self->restart.due_ms)) {
+        self->standing = LOOKING_UP;
+        self->lookup.work.data = self;
+        uv_queue_work(&self->loop, &self->lookup.work, look_up, after_looking_up);
+    }
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    (void)number;
+    agent *self = handle->data;
+    if (self->leave_by_ms || self->standing != STARTED) {
+        stop(self);
+        return;
+    }
+    double timeout_s = self->kit.outfit.config.shutdown_timeout_s;
+    st_log(ST_LOG_INFO, "leaving: its requests have %g s to move, unless a second signal comes",
+           timeout_s);
+    self->leave_by_ms = uv_now(&self->loop) + (uint64_t)(timeout_s * 1000);
+    self->health.not_ready = "this worker is leaving";
+    tell(self, (st_join_message){.type = ST_JOIN_LEAVE});
+}
+
+static char *default_name(uint64_t id) {
+    char host[64] = "";
+    gethostname(host, sizeof host - 1);
+    return st_format("%s-%08" PRIx32, st_worker_name_is_valid(st_str_from(host)) ? host : "worker",
+                     (uint32_t)id);
+}
+
+static bool listen_for_probes(agent *self, st_error *error) {
+    if (self->flags->health_port < 0)
+        return true;
+    self->health.port = (uint32_t)self->flags->health_port;
+    return st_health_listen_on_loopback(&self->health, &self->loop, error) &&
+           (!self->address.text[0] ||
+            st_health_listen_on(&self->health, &self->loop, self->address.text, error));
+}
+
+static void begin(agent *self) {
+    static const int SIGNALS[] = {SIGTERM, SIGINT};
+    for (size_t i = 0; i < ST_COUNT(SIGNALS); i++) {
+        uv_signal_init(&self->loop, &self->signals[i]);
+        self->signals[i].data = self;
+        uv_signal_start(&self->signals[i], on_signal, SIGNALS[i]);
+        uv_unref((uv_handle_t *)&self->signals[i]);
+    }
+    st_secret_fill(&self->id, sizeof self->id);
+    self->name = self->flags->name ? st_format("%s", self->flags->name) : default_name(self->id);
+    self->crew = (st_crew){.loop = &self->loop,
+                           .host = self->flags->host,
+                           .peer_secret = st_charter_peer_secret(&self->secret),
+                           .watcher = {on_ranks_message, on_ranks_lost, on_ranks_ended, self}};
+    hang_up(self);
+    uv_timer_init(&self->loop, &self->timer);
+    self->timer.data = self;
+    uv_timer_start(&self->timer, on_tick, 0, TICK_MS);
+    st_error error;
+    if (!listen_for_probes(self, &error))
+        fail(self, &error);
+}
+
+static void release(agent *self) {
+    for (size_t i = 0; i < ST_COUNT(self->signals); i++)
+        uv_close((uv_handle_t *)&self->signals[i], NULL);
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&self->loop);
+    st_outfit_free(&self->kit.outfit);
+    st_buf_free(&self->kit.shared_config);
+    st_buf_free(&self->shared_config);
+    free(self->name);
+}
+
+/* The devices are dealt again for each outfit. This finds out early whether they can be. */
+static bool find_gpus(agent *self, st_config *config, st_gpu_counter count_gpus, st_error *error) {
+    st_gpu_probe probe = {0};
+    if (st_config_needs_gpu_count(config) && !st_gpu_probe_start(&probe, count_gpus, error))
+        return false;
+    bool placed = st_gpu_probe_place(&probe, config, &self->stopped, error);
+    self->order = (st_outfit_order){.flags = self->flags,
+                                    .gpu_count = probe.count,
+                                    .card_bytes = probe.card_bytes,
+                                    .cancel = &self->stopped};
+    return placed;
+}
+
+int st_agent_run(const st_join_flags *flags, st_config *config, st_gpu_counter count_gpus,
+                 st_error *error) {
+    agent self = {.flags = flags, .own_config = config, .error = error};
+    const char *advertised = config->cluster.advertise;
+    signal(SIGPIPE, SIG_IGN);
+    st_log_set_source("agent");
+    if (!st_secret_read(config->cluster.secret_file, &self.secret, error) ||
+        (advertised && !st_charter_find_advertised(advertised, &self.address, error)))
+        return ST_EXIT_USAGE;
+    if (!find_gpus(&self, config, count_gpus, error))
+        return ST_EXIT_FAILURE;
+    int status = uv_loop_init(&self.loop);
+    if (status != 0) {
+        st_error_set(error, "cannot start the event loop: %s", uv_strerror(status));
+        return ST_EXIT_FAILURE;
+    }
+    begin(&self);
+    uv_run(&self.loop, UV_RUN_DEFAULT);
+    release(&self);
+    return self.exit_status;
+}

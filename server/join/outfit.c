@@ -1,0 +1,31 @@
+#include "server/join/outfit.h"
+
+#include <stdlib.h>
+
+#include "models/hub.h"
+#include "server/layouts.h"
+
+bool st_outfit_prepare(st_outfit *outfit, st_outfit_order order, st_error *error) {
+    *outfit = (st_outfit){0};
+    st_config *config = &outfit->config;
+    if (!st_join_config(config, order.flags, order.shared_config, error) ||
+        !st_config_place_workers(config, order.gpu_count, error))
+        return false;
+    st_hub_options options = {
+        .revision = config->revision, .weights = !config->dummy_weights, .cancel = order.cancel};
+    st_model model;
+    outfit->folder = st_hub_resolve(config->model, options, error);
+    if (!outfit->folder || !st_model_read(&model, outfit->folder, error) ||
+        !st_layouts_settle(config, &model, order.card_bytes, error))
+        return false;
+    outfit->max_context = config->max_context ? config->max_context : model.max_positions;
+    outfit->facts = st_facts_gather(config, &model, outfit->folder);
+    return true;
+}
+
+void st_outfit_free(st_outfit *outfit) {
+    st_config_free(&outfit->config);
+    st_facts_free(&outfit->facts);
+    free(outfit->folder);
+    *outfit = (st_outfit){0};
+}
