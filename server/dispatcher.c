@@ -44,10 +44,6 @@ static const st_sequence_table *sequences(const st_dispatcher *dispatcher) {
     return st_cluster_sequences(dispatcher->cluster);
 }
 
-static const st_request *request_of(const st_table_entry *entry) {
-    return ((const st_choice *)entry->owner)->request;
-}
-
 static st_worker_key key_of(const st_dispatcher *dispatcher, uint32_t worker) {
     return worker == ST_NO_WORKER ? (st_worker_key){0} : dispatcher->workers.items[worker];
 }
@@ -138,7 +134,7 @@ void st_dispatcher_fail(st_dispatcher *dispatcher, const st_request *request,
 void st_dispatcher_fail_all(st_dispatcher *dispatcher, const st_failure *failure) {
     const st_table_entry *oldest;
     while ((oldest = st_sequence_table_next(sequences(dispatcher), NULL)))
-        st_dispatcher_fail(dispatcher, request_of(oldest), failure);
+        st_dispatcher_fail(dispatcher, st_request_of(oldest), failure);
 }
 
 void st_dispatcher_check_time(st_dispatcher *dispatcher) {
@@ -151,7 +147,7 @@ void st_dispatcher_check_time(st_dispatcher *dispatcher) {
                        "no worker began this request within %g s; retry, add workers, or raise "
                        "limits.queue_timeout_s",
                        timeout_s);
-        st_dispatcher_fail(dispatcher, request_of(late), &failure);
+        st_dispatcher_fail(dispatcher, st_request_of(late), &failure);
     }
     st_cluster_review(cluster_now(dispatcher));
     carry_out_orders(dispatcher);

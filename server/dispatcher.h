@@ -24,6 +24,10 @@ void st_dispatcher_free(st_dispatcher *dispatcher);
 /* For looking at. Each sequence's owner is its st_choice. */
 const st_cluster *st_dispatcher_cluster(const st_dispatcher *dispatcher);
 
+static inline const st_request *st_request_of(const st_table_entry *entry) {
+    return ((const st_choice *)entry->owner)->request;
+}
+
 /* Opens a valid request and starts it, unless the queue is full. The caller still owns it, and
  * cancels it before freeing it. Its listener is not called from in here. */
 bool st_dispatcher_submit(st_dispatcher *dispatcher, st_request *request, st_failure *failure);

@@ -9,10 +9,6 @@ static const st_sequence_table *sequences(const st_api *api) {
     return st_cluster_sequences(st_dispatcher_cluster(st_supervisor_dispatcher(api->supervisor)));
 }
 
-static const st_request *request_of(const st_table_entry *entry) {
-    return ((const st_choice *)entry->owner)->request;
-}
-
 static const char *state_of(const st_table_entry *entry) {
     const st_sequence *sequence = &entry->sequence;
     if (entry->queued)
@@ -24,7 +20,7 @@ static const char *state_of(const st_table_entry *entry) {
 
 /* `entry` is its oldest unfinished sequence. */
 static void write_request(st_buf *out, const st_table_entry *entry, double now_epoch_s) {
-    const st_request *request = request_of(entry);
+    const st_request *request = st_request_of(entry);
     st_buf_printf(out, "{\"id\":\"%s\",\"state\":\"%s\",\"worker\":", request->id, state_of(entry));
     if (entry->sequence.worker == ST_NO_WORKER)
         st_buf_puts(out, "null");
@@ -43,11 +39,11 @@ static void write_requests(st_buf *out, const st_sequence_table *table) {
     double now_epoch_s = st_clock_epoch_s();
     const st_request *last = NULL; /* a request's sequences stand together */
     ST_TABLE_FOREACH (entry, table) {
-        if (request_of(entry) == last)
+        if (st_request_of(entry) == last)
             continue;
         st_buf_puts(out, last ? "," : "");
         write_request(out, entry, now_epoch_s);
-        last = request_of(entry);
+        last = st_request_of(entry);
     }
 }
 
@@ -67,8 +63,8 @@ static const st_request *find_request(const st_api *api, st_str id) {
     if (dash)
         id = (st_str){dash + 1, id.length - (size_t)(dash + 1 - id.data)};
     ST_TABLE_FOREACH (entry, sequences(api))
-        if (st_str_is(id, request_of(entry)->id))
-            return request_of(entry);
+        if (st_str_is(id, st_request_of(entry)->id))
+            return st_request_of(entry);
     return NULL;
 }
 

@@ -124,18 +124,22 @@ static void write_request(st_buf *out, const st_request_timeline *timeline, doub
 /* Fills in those of the newest requests in flight, and returns how many. */
 static size_t gather_in_flight(const st_metrics *metrics, st_request_timeline *timelines,
                                double now_s) {
-    const st_request *newest[ST_RECENT_REQUESTS], *last = NULL;
+    const st_table_entry *newest[ST_RECENT_REQUESTS];
+    const st_request *last = NULL;
     size_t seen = 0;
     if (!metrics->cluster)
         return 0;
     ST_TABLE_FOREACH (entry, st_cluster_sequences(metrics->cluster)) {
-        const st_request *request = ((const st_choice *)entry->owner)->request;
-        if (request != last)
-            newest[seen++ % ST_RECENT_REQUESTS] = last = request;
+        if (st_request_of(entry) != last)
+            newest[seen++ % ST_RECENT_REQUESTS] = entry;
+        last = st_request_of(entry);
     }
     size_t count = ST_MIN(seen, ST_RECENT_REQUESTS);
-    for (size_t i = 0; i < count; i++)
-        timelines[i] = st_request_timeline_of(newest[i], now_s);
+    for (size_t i = 0; i < count; i++) {
+        timelines[i] = st_request_timeline_of(st_request_of(newest[i]), now_s);
+        if (timelines[i].prefill_worker == ST_NO_WORKER) /* it has no token yet */
+            timelines[i].prefill_worker = newest[i]->sequence.worker;
+    }
     return count;
 }
 

@@ -143,7 +143,7 @@ st_backlog st_metrics_backlog(const st_metrics *metrics) {
         return backlog;
     const st_request *last = NULL; /* a request's sequences stand together */
     ST_TABLE_FOREACH (entry, st_cluster_sequences(metrics->cluster)) {
-        const st_request *request = ((const st_choice *)entry->owner)->request;
+        const st_request *request = st_request_of(entry);
         backlog.requests += request != last;
         last = request;
         if (!st_sequence_is_placed(&entry->sequence)) {

@@ -222,6 +222,7 @@ def test_backlog_refusals_restarts_and_roles(tiny_model):
         server.generate("hi", max_tokens=3, ignore_eos=True)
         with frozen(server.worker_pids()[0]), server.send_and_hold(prompt):
             wait_until(lambda: Scrape(server)("waiting_prompt_tokens", worker="w0") == 40)
+            assert live(server)["requests"][0]["prefill_worker"] == "w0"
         wait_until(lambda: live(server)["in_flight"] == 0)
         server.stctl("drain", "w0")
         with server.send_and_hold(prompt, n=2):
