@@ -172,7 +172,7 @@ void st_dispatcher_fail_unplaced_longer(st_dispatcher *dispatcher, uint32_t leng
     st_failure failure;
     (void)refuse_as_too_long(&failure, length);
     for (const st_table_entry *entry; (entry = find_longer(dispatcher, length, false));)
-        st_dispatcher_fail(dispatcher, request_of(entry), &failure);
+        st_dispatcher_fail(dispatcher, st_request_of(entry), &failure);
 }
 
 bool st_dispatcher_has_workers(const st_dispatcher *dispatcher) {
