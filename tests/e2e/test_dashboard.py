@@ -72,8 +72,9 @@ def test_it_shows_a_cluster_under_load(browser, tiny_model):
                 browser.wait(f"document.querySelector('{chart} .curve').getBBox().width > 0")
                 assert browser.texts(f"{chart} text.objective") == ["objective 60 min ↑"]
             assert browser.texts(".figure strong")[0] == "100%"
-            assert "0" not in browser.texts(".figure strong")[1:4]
-            assert re.fullmatch(r"[1-9][\d.]* .?B/s by socket", browser.texts("#flow-note")[0])
+            wait_until(lambda: "0" not in browser.texts(".figure strong")[1:4])
+            flowing = re.compile(r"[1-9][\d.]* .?B/s by socket")
+            wait_until(lambda: flowing.fullmatch(browser.texts("#flow-note")[0]))
             for stage in "queue", "prefill", "migration":
                 assert browser.texts(f"#requests .{stage}")
             assert "onerror" not in browser.run("document.body.outerHTML")
@@ -81,9 +82,11 @@ def test_it_shows_a_cluster_under_load(browser, tiny_model):
         assert browser.texts("#prefill .worker > .facts b") == ["w0"]
         assert browser.texts("#decode .worker > .facts b") == ["w1", "w2"]
         assert browser.texts("#prefill .cache .cached") and not browser.texts("#both")
-        with frozen(server.worker_pids()[0]), server.send_and_hold("last") as _:
-            browser.wait_text("#prefill .note", "5 prompt tokens waiting")
-            assert browser.texts("#requests .stages")[0] == "queued…"
+        with frozen(server.worker_pids()[0]):
+            with server.send_and_hold([1, 2, 3, 4, 5]):
+                browser.wait_text("#prefill .note", "5 prompt tokens waiting")
+                assert browser.texts("#requests .stages")[0] == "queued…"
+            wait_until(lambda: not server.get("/admin/live").json()["in_flight"])
         browser.wait_text("#requests .stages", "abandoned")
         server.stctl("role", "w2", "both")
         server.stctl("drain", "w1")

@@ -12,6 +12,7 @@ import time
 import pytest
 
 from harness import PATIENT, ROOT, Server, frozen, in_parallel, wait_until, workers
+from joining import Agent, cluster_address, front, wait_state, write_secret
 
 parser = pytest.importorskip("prometheus_client.parser")
 
@@ -220,10 +221,11 @@ def test_backlog_refusals_restarts_and_roles(tiny_model):
     prompt = list(range(40))
     with Server(tiny_model, config) as server:
         server.generate("hi", max_tokens=3, ignore_eos=True)
-        with frozen(server.worker_pids()[0]), server.send_and_hold(prompt):
-            wait_until(lambda: Scrape(server)("waiting_prompt_tokens", worker="w0") == 40)
-            assert live(server)["requests"][0]["prefill_worker"] == "w0"
-        wait_until(lambda: live(server)["in_flight"] == 0)
+        with frozen(server.worker_pids()[0]):
+            with server.send_and_hold(prompt):
+                wait_until(lambda: Scrape(server)("waiting_prompt_tokens", worker="w0") == 40)
+                assert live(server)["requests"][0]["prefill_worker"] == "w0"
+            wait_until(lambda: live(server)["in_flight"] == 0)
         server.stctl("drain", "w0")
         with server.send_and_hold(prompt, n=2):
             wait_until(lambda: live(server)["unplaced"] == 2)
@@ -267,3 +269,19 @@ def test_a_counter_stays_with_the_role_that_earned_it(tiny_model):
         assert gauge.labels["role"] == "both"
         assert "slo_" not in scrape.text
         assert live(server)["objectives"] == {"ttft_ms": None, "tpot_ms": None}
+
+
+def test_a_worker_that_leaves_takes_its_series_along(tiny_model, tmp_path):
+    secret = write_secret(tmp_path)
+    with front(tiny_model, secret) as server:
+        assert Scrape(server)("waiting_prompt_tokens") == Scrape(server)("workers") == 0
+        for name, tokens in ("first", 5), ("second", 3):
+            with Agent(cluster_address(server), secret, "--name", name, "--role", "both"):
+                wait_state(server, name)
+                server.generate("hi", max_tokens=tokens, ignore_eos=True)
+                scrape = Scrape(server)
+                assert scrape("generation_tokens_total") == tokens
+                assert scrape("worker_restarts_total") == 0
+            wait_until(lambda: 'worker="w' not in Scrape(server).text)
+            assert live(server)["workers"] == []
+        assert Scrape(server)("slo_requests_total") == 2

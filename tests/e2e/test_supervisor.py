@@ -117,7 +117,10 @@ def test_http_answers_while_a_download_hangs_and_sigterm_ends_it(tmp_path):
             server.port = int(wait_until(lambda: re.search(r"port (\d+)", server.log()))[1])
             with silent_hub.accept()[0]:
                 assert [server.get(path).status for path in ("/health", "/ready")] == [200, 503]
-                assert server.status()["workers"] == []
+                assert (
+                    server.status()["workers"] == server.get("/admin/live").json()["workers"] == []
+                )
+                assert b'stserve_ready{model_name="some/model"} 0' in server.get("/metrics").body
                 reply = server.post("/generate", {"prompt": "hi"})
                 assert (reply.status, reply.json()["error"]["code"]) == (503, "not_ready")
                 server.stop()
