@@ -161,12 +161,12 @@ def check_case(server, case):
 class Load:
     """Clients that stream requests until the `with` block ends. Each must equal its run alone."""
 
-    def __init__(self, server, cases, clients=3, pause_s=0.05):
+    def __init__(self, server, cases, clients=3, pause_s=0.02):
         self.served = 0
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(clients)
         self._clients = [
-            self._pool.submit(self._be_a_client, server, cases[i::clients], pause_s * i)
+            self._pool.submit(self._be_a_client, server, cases[i::clients], pause_s * (i + 1))
             for i in range(clients)
         ]
 

@@ -61,7 +61,7 @@ class Endless:
         self.server, self.prompt = server, prompt
         self.stream = server.stream(prompt, sse=True, **ENDLESS)
         self.tokens = next(self.stream)["token_ids"]
-        self.id = requests(server)[-1]["id"]
+        self.id = [each for each in requests(server) if each["max_tokens"] > 1000][-1]["id"]
         self.wait_decoding()
 
     def entry(self):
@@ -76,6 +76,7 @@ class Endless:
         while len(self.tokens) < count:
             self.tokens += next(self.stream)["token_ids"]
         self.stream.close()
+        wait_until(lambda: self.id not in (each["id"] for each in requests(self.server)))
         fresh = {**ENDLESS, "max_tokens": count, "cache_salt": "fresh"}
         assert self.tokens[:count] == self.server.generate(self.prompt, **fresh)["token_ids"]
 

@@ -1,7 +1,11 @@
 /* Reads the input as a frame's contents, for each protocol in wire/. Whatever is accepted must be
  * written back as the same bytes, however it was cut up on the way in. The input itself is also
- * read as a stream, which tries the framing. */
+ * read as a stream, which tries the framing, and as all else that comes from the network: either
+ * end's half of a handshake, and an address. */
+#include "base/address.h"
+#include "base/memory.h"
 #include "tests/fuzz/fuzz.h"
+#include "wire/join.h"
 #include "wire/peer.h"
 #include "wire/rank_messages.h"
 
@@ -32,6 +36,40 @@ static st_read_status echo_rank(st_message_reader *reader, st_buf *out, st_error
     return status;
 }
 
+static st_read_status echo_join(st_message_reader *reader, st_buf *out, st_error *error) {
+    st_join_message message;
+    st_read_status status = st_join_decode(reader, &message, error);
+    if (status == ST_READ_MESSAGE)
+        st_join_encode(out, &message);
+    return status;
+}
+
+/* No input can know this end's nonce, so none may be trusted. */
+static void shake_hands(bool dials, st_str stream) {
+    st_handshake handshake;
+    st_buf sent = {0};
+    st_error error;
+    st_handshake_begin(&handshake, &(st_secret){0}, dials, &sent);
+    bool sound = true;
+    for (size_t at = 0, piece = 3; at < stream.length && sound; piece *= 4) {
+        size_t length = ST_MIN(ST_MIN(piece, stream.length - at), st_handshake_wanted(&handshake));
+        sound = st_handshake_feed(&handshake, stream.data + at, length, &sent, &error);
+        ST_ASSERT(!sound || st_handshake_wanted(&handshake) > 0);
+        at += length;
+    }
+    ST_ASSERT(sent.length <= sizeof handshake.other);
+    st_buf_free(&sent);
+}
+
+static void read_address(st_str text) {
+    st_endpoint endpoint;
+    st_address address;
+    st_error error;
+    if (st_endpoint_parse(text, &endpoint, &error) &&
+        st_address_parse(endpoint.host, endpoint.port, &address))
+        ST_ASSERT(st_address_port(&address) == endpoint.port);
+}
+
 static void read_stream(echo_fn *echo, st_str stream) {
     st_message_reader *reader = st_message_reader_create();
     st_buf written = {0};
@@ -52,7 +90,7 @@ static void read_stream(echo_fn *echo, st_str stream) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static echo_fn *const ECHOES[] = {echo_worker, echo_peer, echo_rank};
+    static echo_fn *const ECHOES[] = {echo_worker, echo_peer, echo_rank, echo_join};
     st_buf twice = {0};
     for (int i = 0; i < 2; i++) {
         st_buf_append(&twice, &(uint32_t){(uint32_t)size}, sizeof(uint32_t));
@@ -62,6 +100,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         read_stream(ECHOES[i], st_buf_str(&twice));
         read_stream(ECHOES[i], (st_str){(const char *)data, size});
     }
+    shake_hands(true, (st_str){(const char *)data, size});
+    shake_hands(false, (st_str){(const char *)data, size});
+    read_address((st_str){(const char *)data, size});
     st_buf_free(&twice);
     return 0;
 }
