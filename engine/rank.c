@@ -126,7 +126,7 @@ static bool create_sampler(st_rank *rank, st_error *error) {
 
 /* Workers that only drain into each other can do without links, by recomputing. */
 static bool create_links(st_rank *rank, neighbours others, st_error *error) {
-    rank->links = (st_link **)st_alloc(others.links, sizeof *rank->links);
+    rank->links = (st_link **)st_alloc(others.links, sizeof(st_link *));
     rank->reserved_links = others.links;
     while (rank->link_count < others.links) {
         st_link *link = rank->device->kernels->link->create(rank->device, error);

@@ -74,7 +74,8 @@ bool st_links_are_awaited(const st_supervised_worker *worker) {
     for (uint32_t i = 0; i < supervisor->workers.count; i++)
         if ((is_needed(supervisor, self, i) || is_needed(supervisor, i, self)) &&
             worker->loaded_ms >= supervisor->workers.items[i]->loaded_ms &&
-            pair_of(supervisor, self, i)->state == ST_PAIR_CONNECTING)
+            pair_of(supervisor, self, i)->state == ST_PAIR_CONNECTING &&
+            pair_of(supervisor, self, i)->retry.failures == 0)
             return true;
     return false;
 }

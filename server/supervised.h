@@ -97,7 +97,7 @@ void st_links_open_needed(st_supervisor *supervisor);
 bool st_links_have_room(const st_supervisor *supervisor, uint32_t a, uint32_t b);
 /* Whether the links that start-up waits for, among the front's own, are all up. */
 bool st_links_are_whole(const st_supervisor *supervisor);
-/* Whether this worker is new to a peer that it needs, and their link is still being opened. */
+/* Whether this worker is new to a peer that it needs, and their link's first try is not over. */
 bool st_links_are_awaited(const st_supervised_worker *worker);
 
 /* Takes a worker's word on a link. False if the link has failed so often that start-up should. */

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "server/back_off.h"
 #include "server/front.h"
 #include "server/join/charter.h"
@@ -14,6 +15,8 @@
 #include "server/join/health.h"
 
 enum { TICK_MS = 50, LONGEST_REDIAL_MS = 2000 };
+
+static const int SIGNALS[] = {SIGTERM, SIGINT};
 
 typedef enum {
     APART,
@@ -35,7 +38,7 @@ typedef struct {
     st_outfit_order order;
     st_health health;
     uv_timer_t timer;
-    uv_signal_t signals[2];
+    uv_signal_t signals[ST_COUNT(SIGNALS)];
 
     standing standing;
     st_cable *cable;
@@ -379,14 +382,23 @@ static bool listen_for_probes(agent *self, st_error *error) {
             st_health_listen_on(&self->health, &self->loop, self->address.text, error));
 }
 
+/* A signal that comes before the loop can take it is kept until then. */
+static void mask_signals(int how) {
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < ST_COUNT(SIGNALS); i++)
+        sigaddset(&set, SIGNALS[i]);
+    pthread_sigmask(how, &set, NULL);
+}
+
 static void begin(agent *self) {
-    static const int SIGNALS[] = {SIGTERM, SIGINT};
     for (size_t i = 0; i < ST_COUNT(SIGNALS); i++) {
         uv_signal_init(&self->loop, &self->signals[i]);
         self->signals[i].data = self;
         uv_signal_start(&self->signals[i], on_signal, SIGNALS[i]);
         uv_unref((uv_handle_t *)&self->signals[i]);
     }
+    mask_signals(SIG_UNBLOCK);
     st_secret_fill(&self->id, sizeof self->id);
     self->name = self->flags->name ? st_format("%s", self->flags->name) : default_name(self->id);
     self->crew = (st_crew){.loop = &self->loop,
@@ -431,6 +443,8 @@ int st_agent_run(const st_join_flags *flags, st_config *config, st_gpu_counter c
     agent self = {.flags = flags, .own_config = config, .error = error};
     const char *advertised = config->cluster.advertise;
     signal(SIGPIPE, SIG_IGN);
+    mask_signals(SIG_BLOCK);
+    st_machine_raise_file_limit();
     st_log_set_source("agent");
     if (!st_secret_read(config->cluster.secret_file, &self.secret, error) ||
         (advertised && !st_charter_find_advertised(advertised, &self.address, error)))

@@ -143,8 +143,10 @@ void hear(void) {
         st_message_reader_feed(reader, bytes, (size_t)length);
     }
     cr_assert_eq(status, ST_READ_MESSAGE);
-    if (message.type == ST_MESSAGE_LOADED)
+    if (message.type == ST_MESSAGE_LOADED && address.length == 0)
         st_buf_append_str(&address, message.loaded.address);
+    if (message.type == ST_MESSAGE_LOADED)
+        front.rejoins = message.loaded.rejoins;
     if (message.type == ST_MESSAGE_FAILED)
         st_error_set(&front.failure, "%.*s", ST_STR_ARGS(message.failed));
     if (message.type == ST_MESSAGE_REPORT)

@@ -22,6 +22,7 @@ typedef struct {
     st_worker_stats stats;
     sequence sequences[MAX_ID];
     int links_up, links_down, heartbeats;
+    uint32_t rejoins;            /* answered */
     st_handover_report handover; /* the last */
     st_error failure;
 } heard;

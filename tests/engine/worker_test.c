@@ -239,3 +239,21 @@ Test(worker, says_why_it_ends_when_sent_a_token_that_the_model_lacks) {
     cr_expect(strstr(front.failure.message, "a token that the model does not have"));
     expected_status = 1;
 }
+
+Test(worker, rejoining_in_mid_transfer_leaves_nothing_of_the_old_life) {
+    peer_link(false);
+    offer(1);
+    peer_answer(PROMPT_BLOCKS);
+    HEAR_UNTIL(front.stats.blocks_used == PROMPT_BLOCKS);
+    tell((st_message){ST_MESSAGE_REJOIN, .rejoin = {NOBODY, {{0}}, 1}});
+    tell((st_message){ST_MESSAGE_REJOIN, .rejoin = {WORKER, {{2}}, 2}});
+    HEAR_UNTIL(front.rejoins == 2);
+    front.stats = (st_worker_stats){0};
+    HEAR_UNTIL(front.stats.blocks_free > 0);
+    cr_expect_eq(front.stats.blocks_free, POOL_BLOCKS);
+    peer_hang_up();
+    peer_link(true);
+    compose(1, PROMPT, SEED); /* another front may use the same id */
+    submit(key(1), NOBODY, NOBODY);
+    expect_as_alone(1);
+}
