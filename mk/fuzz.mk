@@ -5,7 +5,7 @@ FUZZ_SECONDS ?= 600
 .PHONY: $(FUZZERS:%=fuzz-%)
 
 $(FUZZERS:%=$(BUILD)/fuzzers/%): $(BUILD)/fuzzers/%: $(BUILD)/obj/tests/fuzz/%.o \
-    $(call archives,$(USES_server))
+    $(call archives,stctl $(USES_server))
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -fsanitize=fuzzer -o $@ $^ $(LIBS)
 

@@ -37,11 +37,12 @@ static size_t blank_length(const char *at) {
     return *at == ' ' || *at == '\t' || *at == '\x1A';
 }
 
-/* Passes what may follow a request on its line: blanks, commas and a comment. */
+/* Passes what may follow a request on its line: blanks, commas, and a comment or a Markdown fence.
+ */
 static const char *skip_filler(const char *at, const char *end) {
     while (*at == ',' || blank_length(at))
         at += ST_MAX(blank_length(at), 1);
-    return *at == '#' || starts(at, "//") ? line_end(at, end) : at;
+    return *at == '#' || starts(at, "//") || starts(at, "```") ? line_end(at, end) : at;
 }
 
 /* Passes a string, a comment or else one byte. A string that is not closed ends with its line. */
@@ -146,6 +147,13 @@ static bool check_is_text(st_str bytes, st_error *error) {
            st_fail(error, "line 1: it is UTF-16 or not text; save it as JSON lines in UTF-8");
 }
 
+/* Hides what the JSON parser would refuse, and keeps the lines' numbers. */
+static void blank_out(st_buf *bytes, const char *from, const char *to) {
+    for (char *at = bytes->data + (from - bytes->data); at < to; at++)
+        if (!is_line_break(at))
+            *at = ' ';
+}
+
 /* After a slip in an array there is no telling where the next item starts, so it must be whole. */
 static bool detect_array(st_batch_input *input, st_error *error) {
     st_str all = st_buf_str(&input->bytes);
@@ -154,9 +162,10 @@ static bool detect_array(st_batch_input *input, st_error *error) {
     input->is_array = *second == '{' || (*second == ']' && skip_gap(second + 1, end, true) == end);
     if (!input->is_array)
         return true;
-    for (char *before = input->bytes.data; before < first; before++)
-        if (!is_line_break(before))
-            *before = ' ';
+    blank_out(&input->bytes, all.data, first);
+    const char *close = value_end(first, end, false);
+    if (close && skip_gap(close, end, false) == end)
+        blank_out(&input->bytes, close, end);
     st_error cause;
     st_json *array = st_json_parse(all, (st_json_options){.relaxed = true}, &cause);
     bool whole = array != NULL;
@@ -181,14 +190,18 @@ static bool count_entries(st_batch_input *input, st_error *error) {
                    first_line);
 }
 
+bool st_batch_input_survey(st_batch_input *input, st_error *error) {
+    return check_is_text(st_buf_str(&input->bytes), error) && detect_array(input, error) &&
+           count_entries(input, error);
+}
+
 bool st_batch_input_read(st_batch_input *input, const char *path, st_error *error) {
     bool piped = strcmp(path, "-") == 0;
     *input = (st_batch_input){.name = piped ? "the standard input" : path};
     if (!(piped ? st_buf_read_stream(&input->bytes, stdin, input->name, MAX_FILE_BYTES, error)
                 : st_buf_read_file(&input->bytes, path, MAX_FILE_BYTES, error)))
         return false;
-    bool ok = check_is_text(st_buf_str(&input->bytes), error) && detect_array(input, error) &&
-              count_entries(input, error);
+    bool ok = st_batch_input_survey(input, error);
     if (!ok)
         st_error_prefix(error, "%s", input->name);
     return ok;

@@ -25,6 +25,8 @@ typedef struct {
 /* `path` may be "-". It fails for a file that is not of this kind at all, and not for a bad line.
  * Whatever the outcome, release `input->bytes`. */
 bool st_batch_input_read(st_batch_input *input, const char *path, st_error *error);
+/* The same for an input that has its `bytes`. */
+bool st_batch_input_survey(st_batch_input *input, st_error *error);
 
 /* False at the end. */
 bool st_batch_input_next(const st_batch_input *input, st_batch_cursor *cursor,

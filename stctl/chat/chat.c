@@ -67,7 +67,7 @@ static st_exit ask(chat *c, st_error *error) {
     if (c->typed && outcome != ST_EXIT_OK) {
         st_error cause = *error;
         st_error_set(error, "%s\n/retry sends it again%s.", cause.message,
-                     c->turns_before_it ? ", and /undo or /clear makes room" : "");
+                     c->turns_before_it ? "; if the context is full, /undo or /clear first" : "");
     }
     return outcome;
 }

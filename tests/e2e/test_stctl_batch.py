@@ -320,6 +320,7 @@ SAVED = {
     "blank lines, no last newline": ("\n \n" + "\n\t\n".join(LINES), [3, 5, 7]),
     "comments and commas": ("# title\n" + ", // why\n".join(LINES), [2, 3, 4]),
     "files joined": ("\ufeff".join(LINES), [1, 1, 1]),
+    "from Markdown": (f"```json\n{json.dumps(BODIES)}\n```\n", [2, 2, 2]),
     "array": (json.dumps(BODIES), [1, 1, 1]),
     "laid-out array": ("\ufeff# title\n" + json.dumps(BODIES, indent=1), [3, 10, 20]),
     "as jq prints": ("\n".join(json.dumps(body, indent=2) for body in BODIES), [1, 8, 18]),
