@@ -16,7 +16,17 @@ static const st_column COLUMNS[] = {
     {"USED", "blocks", "used"},
     {"CACHED", "blocks", "cached"},
     {"FREE", "blocks", "free"},
+    {"NAME", "name", NULL},
+    {"HOSTS", "hosts", NULL},
 };
+
+/* The last two say something only of workers that have joined. */
+static size_t count_columns(const st_json *workers) {
+    ST_JSON_FOREACH (worker, workers)
+        if (st_json_get(worker, "name"))
+            return ST_COUNT(COLUMNS);
+    return ST_COUNT(COLUMNS) - 2;
+}
 
 static void append_member(st_buf *out, const char *label, const st_json *object, const char *key) {
     st_buf_puts(out, label);
@@ -34,7 +44,7 @@ static bool print_status(void *context, const st_json *status, st_str text, st_e
     append_member(&out, "stserve ", status, "version");
     append_member(&out, " serving ", status, "model");
     st_buf_puts(&out, "\n\n");
-    st_table_append(&out, COLUMNS, ST_COUNT(COLUMNS), workers);
+    st_table_append(&out, COLUMNS, count_columns(workers), workers);
     append_member(&out, "\nMigration: transport ", migration, "transport");
     append_member(&out, ", requests ", migration, "requests");
     append_member(&out, ", blocks ", migration, "blocks");

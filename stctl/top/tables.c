@@ -94,6 +94,8 @@ static void draw_worker(const st_view *view, st_canvas *canvas, const st_json *w
     draw_figure(canvas, worker, 8, "RESTARTS", count_of(worker, "restarts"));
     st_buf devices = {0};
     st_table_append_value(&devices, st_json_get(worker, "devices"));
+    if (st_json_get(worker, "name"))
+        st_buf_printf(&devices, " of %s", st_figure_word(worker, "name").data);
     canvas->line_full = st_canvas_room(canvas) < sizeof "DEVICES";
     if (!draws_heading(canvas, worker, -7, "DEVICES"))
         st_canvas_put(canvas, ST_STYLE_PLAIN, st_buf_str(&devices));

@@ -137,3 +137,11 @@ def test_a_servers_strings_and_wild_numbers_stay_in_their_cells(no_color):
     assert lines[0].startswith("\\x1b]0;title\\x07 \\u009b2J日本")
     assert (terminal.screen.title, lines[-1]) == ("", "q quits")
     assert (b"\x1b[0" in terminal.output) == (no_color == "")
+
+
+def test_a_joined_worker_is_shown_with_its_name():
+    joined = {"id": "w3", "devices": ["cuda:0"], "name": "pod-7", "hosts": ["192.0.2.1"]}
+    with answering(200, made_up(workers=[joined])) as (url, _):
+        top, status = (run_stctl(name, "--url", url).stdout for name in ("top", "status"))
+    assert words_of(top.splitlines(), "w3")[-3:] == ["cuda:0", "of", "pod-7"]
+    assert words_of(status.splitlines(), "w3")[-2:] == ["pod-7", "192.0.2.1"]
