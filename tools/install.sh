@@ -21,6 +21,7 @@ for program in stserve stctl; do
     ln -sf "../lib/stserve/$program" "$prefix/bin/$program"
     "$tools/man-page.sh" "$build/$program" "packaging/$program.1.end" >"$prefix/share/man/man1/$program.1"
 done
+"$build/stctl" completion bash >"$completions/stctl"
 mkdir -p "$doc/licences"
 cp -R README.md LICENSE docs configs "$doc/"
 
