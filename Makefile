@@ -6,6 +6,10 @@ CFLAGS ?= -O2 -g
 MODEL ?= $(if $(CONFIG),,$(DEFAULT_MODEL))
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Only some shells expand the tilde in PREFIX=~/place.
+$(foreach name,PREFIX DESTDIR MODEL CONFIG CUDA_HOME NCCL_HOME,$(if $(filter ~/%,$($(name))), \
+    $(eval override export $(name) := $$(patsubst ~/%,$$(HOME)/%,$$($(name))))))
+
 ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += -j$(shell nproc)
 endif

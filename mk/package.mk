@@ -9,8 +9,7 @@ TARGET = $(call quote,$(DESTDIR)$(PREFIX))
 # Unlike the packages, this copy stays here, so it keeps using the cuBLASLt and NCCL that were found.
 install: all
 	@echo install $(TARGET)
-	@tools/install.sh $(BUILD) $(TARGET)
-	@$(if $(CUDA_RPATH),find $(CUDA_LINKS) -name 'lib*' -exec cp -P {} $(TARGET)/lib/stserve/lib/ ';')
+	@tools/install.sh $(BUILD) $(TARGET) $(if $(CUDA_RPATH),$(CUDA_LINKS)/lib*)
 
 uninstall:
 	cd $(TARGET) && rm -rf bin/stserve bin/stctl lib/stserve share/doc/stserve \

@@ -33,7 +33,7 @@ take_first "$(python3 -c 'import nvidia.nccl; print(list(nvidia.nccl.__path__)[0
 pinned=$(dirname "$0")/nccl-cu$major.txt
 if [ -e "$pinned" ]; then
     echo "Fetching NCCL into $venv" >&2
-    "${MAKE:-make}" "$venv/bin/pip" VENV="$venv" >&2 &&
+    "${MAKE:-make}" --no-print-directory "$venv/bin/pip" VENV="$venv" >&2 &&
         "$venv/bin/pip" install --quiet --retries 1 --no-deps --requirement "$pinned" >&2 &&
         take_first "$venv"/lib/python3*/$wheel
 fi

@@ -1,9 +1,11 @@
 #!/bin/sh
-# Usage: install.sh BUILD_FOLDER PREFIX
+# Usage: install.sh BUILD_FOLDER PREFIX [LINK_TO_A_LIBRARY]...
 # Lays the built programs and the manual out under the prefix, which can then be moved as a whole.
 set -eu
 build=$1
 prefix=$2
+shift 2
+deps=$(realpath -m "${DEPS:-build/deps}")
 doc=$prefix/share/doc/stserve
 completions=$prefix/share/bash-completion/completions
 tools=$(dirname "$0")
@@ -21,6 +23,12 @@ for program in stserve stctl; do
     ln -sf "../lib/stserve/$program" "$prefix/bin/$program"
     "$tools/man-page.sh" "$build/$program" "packaging/$program.1.end" >"$prefix/share/man/man1/$program.1"
 done
+for link in "$@"; do
+    case $(realpath "$link") in
+    "$deps"/*) cp -L "$link" "$prefix/lib/stserve/lib/" ;;
+    *) [ ! -e "$link" ] || cp -P "$link" "$prefix/lib/stserve/lib/" ;;
+    esac
+done
 "$build/stctl" completion bash >"$completions/stctl"
 mkdir -p "$doc/licences"
 cp -R README.md LICENSE docs configs "$doc/"
@@ -29,6 +37,6 @@ cp -R README.md LICENSE docs configs "$doc/"
 for name in libuv1 libuv1t64 libcjson1 libpcre2-8-0 libutf8proc2 libutf8proc3; do
     [ ! -e "/usr/share/doc/$name/copyright" ] || cp "/usr/share/doc/$name/copyright" "$doc/licences/$name"
 done
-for file in "${DEPS:-build/deps}"/share/*.copyright; do
+for file in "$deps"/share/*.copyright; do
     [ ! -e "$file" ] || cp "$file" "$doc/licences/$(basename "$file" .copyright)"
 done

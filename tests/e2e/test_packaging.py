@@ -42,7 +42,7 @@ def make(folder, target, **variables):
     return subprocess.run(
         ["make", folder / target, *(f"{name}={value}" for name, value in variables.items())],
         cwd=ROOT,
-        env={"PATH": f"{os.environ['PATH']}:{folder}/bin"},
+        env={"PATH": f"{os.environ['PATH']}:{folder}/bin", "HOME": folder.resolve()},
         capture_output=True,
         text=True,
         check=False,
@@ -96,7 +96,7 @@ def test_the_libraries_that_ranks_load_follow_cuda_home_and_nccl_home(tmp_path):
     assert make(tmp_path, "flags/cuda", CUDA_HOME=cuda).returncode == 0
     assert (tmp_path / "cuda-links/nccl.h").readlink() == cuda / "include/nccl.h"
     cards = "sm_80, 9.0;100"
-    result = make(tmp_path, "flags/cuda", CUDA_HOME=cuda, NCCL_HOME=nccl, CUDA_ARCH=cards)
+    result = make(tmp_path, "flags/cuda", CUDA_HOME="~/cuda", NCCL_HOME="~/nccl", CUDA_ARCH=cards)
     assert result.returncode == 0, result.stderr
     assert {link.readlink() for link in (tmp_path / "cuda-links").iterdir()} == {
         nccl / "include/nccl.h",
@@ -109,13 +109,22 @@ def test_the_libraries_that_ranks_load_follow_cuda_home_and_nccl_home(tmp_path):
 
 
 def test_an_installed_copy_serves_after_it_is_moved(tmp_path, tiny_model, monkeypatch):
-    subprocess.run(["tools/install.sh", BUILD, tmp_path / "first place"], cwd=ROOT, check=True)
+    fetched, system = tmp_path / "deps/libnccl.so.2", tmp_path / "cuda/libcublasLt.so.13"
+    links = [tmp_path / library.name for library in (fetched, system)]
+    for library, link in zip((fetched, system), links, strict=True):
+        write(library, "")
+        link.symlink_to(library)
+    install = ["tools/install.sh", BUILD, tmp_path / "first place", *links]
+    subprocess.run(install, cwd=ROOT, env=os.environ | {"DEPS": fetched.parent}, check=True)
     prefix = (tmp_path / "first place").rename(tmp_path / "second place")
     needs = subprocess.check_output(["ldd", prefix / "lib/stserve/stserve"], text=True)
     assert f"{prefix}/lib/stserve/lib/libuv.so" in needs
     assert f"=> {ROOT}/" not in needs.replace(str(prefix), "")
+    assert not (prefix / "lib/stserve/lib" / fetched.name).is_symlink()
+    assert (prefix / "lib/stserve/lib" / system.name).readlink() == system
     assert r"\-\-model" in (prefix / "share/man/man1/stserve.1").read_text()
     assert ".SS stctl status" in (prefix / "share/man/man1/stctl.1").read_text()
+    assert "complete " in (prefix / "share/bash-completion/completions/stctl").read_text()
 
     monkeypatch.setattr(harness, "STSERVE", prefix / "bin/stserve")
     monkeypatch.setattr(harness, "STCTL", prefix / "bin/stctl")
