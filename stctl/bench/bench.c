@@ -1,13 +1,15 @@
 /* `stctl bench`: reads its flags, finds out how to talk to the server, and chooses the runs. */
 #include <math.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/machine.h"
 #include "base/output_file.h"
 #include "scheduler/planner/rate_search.h"
 #include "stctl/bench/summary.h"
+#include "stctl/interrupt.h"
 #include "stctl/output.h"
 
 enum {
@@ -60,13 +62,6 @@ typedef struct {
     st_load_options load;
     st_bench_report report;
 } bench;
-
-static volatile sig_atomic_t interrupted;
-
-static void interrupt(int number) {
-    interrupted = 1;
-    signal(number, SIG_DFL);
-}
 
 static bool has(const bench *b, size_t flag) {
     return st_arguments_last(b->given, flag) != NULL;
@@ -189,14 +184,15 @@ static st_exit choose_dialect(bench *b, st_error *error) {
 
 /* A run in which every request failed is no measurement. */
 static st_exit judge(const bench *b, const st_summary *run, st_error *error) {
-    if (interrupted)
+    if (st_interrupt_pending()) {
         st_error_set(error, "interrupted");
-    else if (run->failed > 0 && run->failed == run->sent)
-        st_error_set(error, "no request to %s%s succeeded; %s", b->client.url,
-                     ST_API_PATHS[b->dialect.api], run->first_error);
-    else
+        return ST_EXIT_INTERRUPTED;
+    }
+    if (run->failed == 0 || run->failed < run->sent)
         return ST_EXIT_OK;
-    return interrupted || run->load.answered ? ST_EXIT_FAILED : ST_EXIT_UNREACHABLE;
+    st_error_set(error, "no request to %s%s succeeded; %s", b->client.url,
+                 ST_API_PATHS[b->dialect.api], run->first_error);
+    return run->load.answered ? ST_EXIT_FAILED : ST_EXIT_UNREACHABLE;
 }
 
 static st_exit warm_up(const bench *b, st_error *error) {
@@ -281,12 +277,10 @@ static bool publish(const bench *b, st_error *error) {
 }
 
 static st_exit run_prepared(bench *b, st_error *error) {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    st_machine_raise_file_limit();
     st_exit outcome = choose_dialect(b, error);
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGINT, interrupt);
+    st_interrupt_catch(SIGINT);
     if (outcome == ST_EXIT_OK && !has(b, NO_WARM_UP))
         outcome = warm_up(b, error);
     if (outcome != ST_EXIT_OK)
@@ -310,8 +304,7 @@ static st_exit run(const st_invocation *invocation, st_error *error) {
                                .dialect = &b.dialect,
                                .workload = &b.workload,
                                .timeout_s = USUAL_TIMEOUT_S,
-                               .progress = isatty(STDERR_FILENO),
-                               .interrupted = &interrupted};
+                               .progress = isatty(STDERR_FILENO)};
     b.report = (st_bench_report){b.client.url, NULL, &b.dialect, &b.workload, .goodput = NAN};
     st_workload_options options;
     st_exit outcome = ST_EXIT_USAGE;

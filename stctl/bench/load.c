@@ -13,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/random.h"
+#include "stctl/interrupt.h"
 
 enum {
     PREPARED_BYTES = 64 << 20, /* of bodies written before they are due */
@@ -218,7 +219,7 @@ static void draw_progress(run *r) {
 
 static bool goes_on(const run *r) {
     uint32_t limit = r->options->token_limit;
-    return r->ended < r->load.count && !*r->options->interrupted && (!limit || r->tokens < limit);
+    return r->ended < r->load.count && !st_interrupt_pending() && (!limit || r->tokens < limit);
 }
 
 /* One request is started at a time, so that a burst does not delay the stamps of earlier ones. */

@@ -1,8 +1,6 @@
 /* One run: sends a workload's requests, each on its own connection, and stamps what comes back. */
 #pragma once
 
-#include <signal.h>
-
 #include "stctl/bench/dialect.h"
 
 typedef struct {
@@ -14,7 +12,6 @@ typedef struct {
     double timeout_s;     /* for each request */
     uint32_t token_limit; /* hangs up once this many have come in all; 0 for none */
     bool progress;        /* draws a bar on stderr */
-    const volatile sig_atomic_t *interrupted;
 } st_load_options;
 
 typedef struct {
@@ -27,5 +24,6 @@ typedef struct {
     uint32_t most_open;
 } st_load;
 
+/* An interrupt ends it early. */
 st_load st_load_run(const st_load_options *options);
 void st_load_free(st_load *load);

@@ -145,7 +145,8 @@ def test_an_interrupt_reports_what_has_been_measured(scripted):
         wait_until(lambda: len(scripted.seen) == 3)
         process.send_signal(signal.SIGINT)
         (run,) = json.load(process.stdout)["runs"]
-    assert (process.returncode, run["sent"], run["completed"], run["failed"]) == (1, 3, 2, 0)
+    assert process.returncode == -signal.SIGINT
+    assert (run["sent"], run["completed"], run["failed"]) == (3, 2, 0)
 
 
 @pytest.mark.parametrize("deviation", [0.5, 1, 2])
