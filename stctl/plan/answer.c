@@ -17,7 +17,7 @@ enum {
     PROMPT_TOKENS_AS_ONE = 16,
 };
 /* Arrivals last long enough for a queue to show that it is growing. Workers put long prompts off
- * for ten times the TTFT objective, and until well after that an overload passes for goodput. */
+ * for many times the TTFT objective, and until well after that an overload passes for goodput. */
 static const double LEAST_SIMULATED_S = 40, SIMULATED_TTFTS = 60;
 
 typedef struct {

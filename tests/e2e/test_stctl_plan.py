@@ -1,11 +1,15 @@
 """`stctl plan` on a made-up device whose answers can be worked out, and on a measured one."""
 
 import json
+import os
+import signal
+import subprocess
 
 import pytest
 
 import shape
-from harness import Server, run_stctl, run_stserve
+from harness import STSERVE, Server, run_stctl, run_stserve, wait_until
+from joining import cluster_address, write_secret
 
 STEP_MS, ROW_MS = 5, 0.02
 SMALL = "--prompt-tokens 1000 --output-tokens 6 --requests 200"
@@ -186,7 +190,35 @@ def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_mode
     assert "every rate held" in run_stctl("plan", *flags.split()).stdout
     assert checked(tmp_path / "out.json")["cpu"]["threads"] == 1
     with Server(tiny_model, config=json.loads((tmp_path / "out.json").read_text())) as server:
-        assert server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]["decode"] == "w1"
+        assert served_by(server)["decode"] == "w1"
+
+
+def served_by(server):
+    return server.generate([1, 2], max_tokens=3, ignore_eos=True)["workers"]
+
+
+def test_a_plan_for_two_nodes_is_served_by_the_commands_that_it_prints(tiny_model, tmp_path):
+    cpu = {"backend": "cpu", "cpu_threads": 1, "batch": {"rows": 8, "sequences": 4, "tile_rows": 8}}
+    cpu["memory"] = PROFILE["memory"] | {"pool_tokens": 512}
+    (tmp_path / "profile.json").write_text(json.dumps(PROFILE | cpu))
+    path = tmp_path / "out.json"
+    flags = f"--model {tiny_model} --profile {tmp_path}/profile.json --gpus 2 --gpus-per-node 1 "
+    flags += "--prompt-tokens 20 --output-tokens 4 --ttft-ms 60000 --tpot-ms 60000 --requests 2 "
+    flags += f"--layout prefill:1,decode:1 --rate 1 --output {path}"
+    loop = run_stctl("plan", *flags.split()).stdout.split("On node 1:\n")[1]
+    config = json.loads(path.read_text().split("*/")[1])
+    config["cluster"] = {"listen": "127.0.0.1:0", "secret_file": str(write_secret(tmp_path))}
+    with Server(tiny_model, config) as server:
+        env = os.environ | {"FRONT": cluster_address(server), "CONFIG": str(path)}
+        env["PATH"] = f"{os.path.dirname(STSERVE)}:{env['PATH']}"
+        with subprocess.Popen(
+            ["sh", "-c", loop + "echo $!; wait"], env=env, stdout=subprocess.PIPE
+        ) as node:
+            pid = int(node.stdout.readline())
+            try:
+                wait_until(lambda: served_by(server) == {"prefill": "w0", "decode": "w1"})
+            finally:
+                os.kill(pid, signal.SIGTERM)
 
 
 def test_the_h100_profile_is_built_in(tmp_path):
