@@ -21,7 +21,7 @@ CACHE = {"block_tokens": 16, "blocks": 64}
 
 def write_secret(folder, text=SECRET + "\n"):
     path = Path(folder) / "cluster.secret"
-    path.write_text(text)
+    path.write_bytes(text.encode())
     return path
 
 
@@ -161,7 +161,7 @@ def check_case(server, case):
 class Load:
     """Clients that stream requests until the `with` block ends. Each must equal its run alone."""
 
-    def __init__(self, server, cases, clients=3, pause_s=0.02):
+    def __init__(self, server, cases, clients=3, pause_s=0.04):
         self.served = 0
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(clients)

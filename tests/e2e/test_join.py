@@ -28,6 +28,7 @@ from joining import (
     wait_state,
     write_secret,
 )
+from mock_hub import NAME, MockHub
 from tiny_model import make_tiny_model
 
 MAGIC, VERSION, GREETING_BYTES = b"stserve\0", 1, 44
@@ -122,6 +123,27 @@ def test_a_front_without_the_weights_holds_workers_to_the_first_ones(tiny_model,
             assert "weights" in agent.refusal() and " on a;" in agent.refusal()
         with join(server, secret, "c", "both") as agent:
             assert "failed to start" in agent.refusal() and "safetensors" in agent.refusal()
+
+
+def test_only_the_worker_fetches_the_weights(tiny_model, secret, cases, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:
+        monkeypatch.delenv(name)
+    with contextlib.closing(MockHub(tiny_model)) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "front"))
+        with (
+            front(NAME, secret) as server,
+            Agent(cluster_address(server), secret, env={"HF_HOME": str(tmp_path / "worker")}),
+        ):
+            check_case(server, cases[0])
+    [weights] = tmp_path.rglob("model.safetensors")
+    assert weights.is_relative_to(tmp_path / "worker")
+
+
+def test_a_secret_saved_on_windows_is_the_same_secret(pair, tmp_path):
+    with join(pair, write_secret(tmp_path, f"\ufeff{SECRET}\r\n"), "windows", "both") as agent:
+        agent.wait_log("has joined")
 
 
 def test_another_secret_is_refused_at_both_ends(pair, tmp_path):
@@ -302,6 +324,7 @@ def test_the_ranks_of_one_worker_may_be_on_several_hosts(tiny_model, secret, cas
 
         server = stack.enter_context(front(tiny_model, secret, address, workers=workers("prefill")))
         assert wait_state(server, "wide-1")["pids"] == worker["pids"]
+        wait_state(server, None)  # the front's own, which is ready once the two are linked
         check_case(server, cases[0])
         assert server.wait_idle()["migration"]["requests"] == 1
         with Load(server, cases) as load:

@@ -127,9 +127,9 @@ def test_they_serve_what_one_worker_would(cluster):
 
 def test_a_worker_that_is_cut_off_loses_no_request_and_rejoins(cluster):
     server, before = cluster.server, named(cluster.server, "b")
-    with cluster.only_decoder("b"):
-        stream = Endless(server, text(1, 50))
-    with Load(server, cluster.cases, pause_s=0.1) as load:
+    with Load(server, cluster.cases, pause_s=0.2) as load:
+        with cluster.only_decoder("b"):
+            stream = Endless(server, text(1, 50))
         with cut_off("b"):
             wait_state(server, "b", "down")
             assert stream.entry()["attempt"] > 1
