@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: get-packages.sh build|cuda|test|python|browser|lint|fuzz|clang|aarch64 DEPS_FOLDER
+# Usage: get-packages.sh build|cuda|test|python|browser|network|lint|fuzz|clang|aarch64 DEPS_FOLDER
 # Looks for each thing that the group needs. Installs the missing ones with apt, as root or through
 # sudo. Failing that it unpacks libraries into the folder, and says which programs to install.
 set -eu
@@ -43,6 +43,10 @@ look() {
         python3 -c 'import ensurepip' 2>/dev/null ||
             { command -v python3 && ls "$deps"/share/pip-*.whl; } >/dev/null 2>&1 ||
             missing="$missing python3-venv"
+        ;;
+    network)
+        need_command ip iproute2
+        need_command nft nftables
         ;;
     browser)
         command -v chromium >/dev/null ||

@@ -25,7 +25,9 @@ echo ".SH NAME"
 printf '%s \\- %s\n' "$name" "$(echo "$help" | head -n 1 | sed 's/\.$//')"
 echo ".SH DESCRIPTION"
 echo "$help" | tail -n +3 | to_roff
-for command in $(echo "$help" | sed -n 's/^  \([a-z][a-z]*\) .*/\1/p' | grep -vx "$name" | uniq); do
+# A command has an entry or a Usage line of its own.
+commands=$(echo "$help" | sed -n "s/^  \([a-z][a-z]*\) .*/\1/p; s/^   *$name \([a-z][a-z]*\) .*/\1/p")
+for command in $(echo "$commands" | grep -vx "$name" | awk '!seen[$0]++'); do
     echo ".SS $name $command"
     "$program" "$command" --help | to_roff
 done

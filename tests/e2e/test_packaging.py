@@ -122,7 +122,7 @@ def test_an_installed_copy_serves_after_it_is_moved(tmp_path, tiny_model, monkey
     assert f"=> {ROOT}/" not in needs.replace(str(prefix), "")
     assert not (prefix / "lib/stserve/lib" / fetched.name).is_symlink()
     assert (prefix / "lib/stserve/lib" / system.name).readlink() == system
-    assert r"\-\-model" in (prefix / "share/man/man1/stserve.1").read_text()
+    assert r"\-\-secret\-file" in (prefix / "share/man/man1/stserve.1").read_text()
     assert ".SS stctl status" in (prefix / "share/man/man1/stctl.1").read_text()
     assert "complete " in (prefix / "share/bash-completion/completions/stctl").read_text()
 
