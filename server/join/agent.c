@@ -354,6 +354,8 @@ static void on_tick(uv_timer_t *timer) {
 static void on_signal(uv_signal_t *handle, int number) {
     (void)number;
     agent *self = handle->data;
+    if (self->standing == APPLIED) /* the front may have given it an id by now */
+        st_cable_send(self->cable, &(st_join_message){.type = ST_JOIN_LEAVE});
     if (self->leave_by_ms || self->standing != STARTED) {
         stop(self);
         return;

@@ -138,7 +138,7 @@ static void on_message(void *context, const st_join_message *message) {
     else if (message->type == ST_JOIN_STARTED && message->started.count == ranks)
         memcpy(party->pids + (size_t)number_of(host) * ranks, message->started.pids,
                ranks * sizeof *party->pids);
-    else if (message->type == ST_JOIN_LEAVE && started)
+    else if (message->type == ST_JOIN_LEAVE && party->state != ST_PARTY_GATHERING)
         party->leaving = true;
     else if (message->type == ST_JOIN_LOST && started)
         lose(party, host, &STOP);

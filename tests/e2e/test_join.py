@@ -143,7 +143,7 @@ def test_only_the_worker_fetches_the_weights(tiny_model, secret, cases, tmp_path
 
 def test_a_secret_saved_on_windows_is_the_same_secret(pair, tmp_path):
     with join(pair, write_secret(tmp_path, f"\ufeff{SECRET}\r\n"), "windows", "both") as agent:
-        agent.wait_log("has joined")
+        agent.wait_ready()
 
 
 def test_another_secret_is_refused_at_both_ends(pair, tmp_path):
