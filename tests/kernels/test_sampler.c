@@ -173,6 +173,14 @@ static void sample_limits_ties_and_nan(rig *r) {
 }
 EVERY_BACK_END(sample_limits_ties_and_nan)
 
+/* For the race check. These rows have every kind of cutoff, penalties and log-probabilities. */
+static void sample_briefly(rig *r) {
+    bench b = bench_open(r, r->devices[1], 4097, 16);
+    check_limits(&b);
+    bench_close(&b);
+}
+BOTH_TIERS(sample_briefly)
+
 static void expect_logprob(const bench *b, uint32_t row, float got, const entry *expected) {
     if (!(fabs(got - log(expected->probability)) < 2e-5))
         rig_fail(b->r, b->device, "vocabulary %u: row %u gives token %d %.7f, not %.7f",

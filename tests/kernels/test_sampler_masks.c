@@ -202,6 +202,11 @@ static void sample_within_masks(rig *r) {
 }
 EVERY_BACK_END(sample_within_masks)
 
+static void sample_within_masks_briefly(rig *r) {
+    with_table(r, 4097, FEW_ROWS, check_masks);
+}
+BOTH_TIERS(sample_within_masks_briefly)
+
 static void sample_within_masks_at_any_temperature(rig *r) {
     for_vocabularies(r, "hot masks", check_extremes);
 }
