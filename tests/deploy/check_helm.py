@@ -137,12 +137,13 @@ class Release:
 
     def settle(self):
         """Waits until just the pods that are wanted run, and all are ready."""
+        counts = ["replicas", "updatedReplicas", "readyReplicas"]
 
         def settled():
             items = self.api.get("deployments", "apps/v1")["items"]
             current = all(
                 item["status"].get("observedGeneration") == item["metadata"]["generation"]
-                and item["status"].get("updatedReplicas") == item["spec"]["replicas"]
+                and {item["status"].get(count) for count in counts} == {item["spec"]["replicas"]}
                 for item in items
             )
             ready = [pod.was_ready and not pod.terminating for pod in self.node.pods.values()]

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import signal
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -147,6 +149,16 @@ def test_two_nodes_serve_and_a_plain_cancel_leaves_nothing(submit, alone):
     run("scancel", job.id)
     job.wait()
     assert not any(is_running(pid) for worker in workers for pid in worker["pids"])
+
+
+def test_the_job_goes_on_without_a_task_that_is_killed(submit, alone):
+    job = submit("--nodelist a --ntasks-per-node 3", "1")
+    (rank,) = next(w["pids"] for w in job.wait_for_workers(3) if w["name"] == "decode-2")
+    task = re.search(r"PPid:\s+(\d+)", Path(f"/proc/{rank}/status").read_text())[1]
+    os.kill(int(task), signal.SIGKILL)
+    wait_for(lambda: "task 2: Killed" in job.log(), "Slurm to notice")
+    check_serves(alone)
+    assert job.exit_status() is None
 
 
 def test_a_worker_may_span_tasks(submit):

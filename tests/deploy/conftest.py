@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("lab", "control_plane", "metrics_path")
+pytest.register_assert_rewrite("harness", "lab", "control_plane", "metrics_path")
 
 from harness import Server, workers  # noqa: E402
 from lab import Lab  # noqa: E402
