@@ -16,8 +16,8 @@
  *   ttft_ms: Percentiles, tpot_ms: Percentiles, throughput: Throughput,
  *   attainment: {requests: number, met: number}, in_flight: number, unplaced: number,
  *   workers: WorkerRates[], history: Point[], requests: Timeline[]}} Live
- * @typedef {{id: string, name?: ?string, role: string, state: string, devices: string[],
- *   restarts: number, blocks: {total: number, cached: number, used: number},
+ * @typedef {{id: string, name: ?string, role: string, state: string, devices: string[],
+ *   hosts: string[], restarts: number, blocks: {total: number, cached: number, used: number},
  *   requests: {running: number, waiting: number}}} Worker
  * @typedef {{model: string, version: string, workers: Worker[],
  *   migration: {transport: string}}} Status

@@ -64,7 +64,8 @@ function cache(blocks) {
 function workerCard(worker, rates) {
   const mood = { ready: "good", down: "bad" }[worker.state] ?? "warn";
   const restarts = worker.restarts > 0 ? `restarted ${worker.restarts}×` : "";
-  const words = [worker.name, worker.devices.join(" "), restarts].filter(Boolean).join(" · ");
+  const whereabouts = [worker.name, worker.devices.join(" "), worker.hosts.join(" "), restarts];
+  const words = whereabouts.filter(Boolean).join(" · ");
   const place = element("bdi", "place", words);
   place.title = words;
   const rate =
