@@ -36,11 +36,14 @@ GENCODE = $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch))
     -gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))
 $(BUILD)/obj/kernels/cuda/sm90/%.o: private GENCODE = -gencode arch=compute_90a,code=sm_90a
 
+# nvcc hands its host compiler one file, in which clang takes the headers' functions for unused ones.
+FOR_CLANG := ,-Wno-unused-function
+
 # Implicit 16-bit arithmetic is switched off: which overloads exist varies with toolkit and card.
 NVCCFLAGS ?= -O3 -lineinfo
 HOST_COMPILER = $(if $(filter-out default undefined,$(origin CXX)),-ccbin $(lastword $(filter-out -%,$(CXX))))
 COMPILE_CUDA = $(NVCC) $(HOST_COMPILER) -std=c++17 -I. $(CUDA_INCLUDES) $(NVCCFLAGS) \
-    -Xcompiler -Wall,-Wextra,-Wno-psabi \
+    -Xcompiler -Wall,-Wextra,-Wno-psabi$(if $(findstring clang,$(CXX)),$(FOR_CLANG)) \
     $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror) \
     -D__CUDA_NO_HALF_OPERATORS__ -D__CUDA_NO_HALF2_OPERATORS__ -D__CUDA_NO_HALF_CONVERSIONS__ \
     -D__CUDA_NO_BFLOAT16_OPERATORS__ -D__CUDA_NO_BFLOAT162_OPERATORS__ \
