@@ -180,8 +180,9 @@ static bool get_model(front_state *front, st_error *error) {
     front->served.folder = st_hub_resolve(config->model, options, error);
     if (!front->served.folder || !st_model_read(&front->served.model, front->served.folder, error))
         return false;
-    if (config->cluster.listen)
-        front->charter.facts = st_facts_gather(config, &front->served.model, front->served.folder);
+    if (config->cluster.listen) /* it needs no weights, and loading will report the rest */
+        (void)st_facts_gather(&front->charter.facts, config, &front->served.model,
+                              front->served.folder, &(st_error){0});
     return true;
 }
 

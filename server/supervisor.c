@@ -82,6 +82,8 @@ static void take_loaded(st_supervised_worker *worker, const st_loaded_message *l
         reject(worker, error.message);
         return;
     }
+    if (worker->party)
+        st_lobby_note_loaded(supervisor->lobby, worker->party);
     worker->blocks = loaded->blocks;
     worker->state = ST_WORKER_LOADED;
     worker->loaded_ms = uv_now(supervisor->loop);

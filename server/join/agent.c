@@ -57,11 +57,12 @@ typedef struct {
         uv_work_t work;
         st_buf shared_config;
         st_outfit outfit;
-        bool busy, ok;
+        bool busy, prepared, inspected;
         st_error error;
     } kit;
     st_crew crew;
     uint64_t ready_ms; /* when its ranks last became so; 0 if they never have */
+    bool has_loaded;   /* at any time */
 
     uint64_t leave_by_ms; /* 0 unless it has been asked to leave */
     atomic_bool stopped;
@@ -132,23 +133,27 @@ static void on_ranks_lost(void *context) {
 }
 
 /* A first load that fails would fail again, unless the fault was another host's. */
-static void on_ranks_ended(void *context, const char *why, bool crashed) {
-    agent *self = context;
-    tell(self, (st_join_message){ST_JOIN_ENDED, .end = {st_str_from(why), crashed}});
-    hang_up(self);
-    if (self->crew.dismissed || self->stopped || self->leave_by_ms)
-        return;
-    if (!self->ready_ms && !self->crew.loaded && (crashed || self->flags->hosts == 1)) {
+static void plan_restart(agent *self, const char *why, bool own_fault) {
+    if (!self->has_loaded && own_fault) {
         st_error error;
         st_error_set(&error, "the worker failed to start: %s", why);
         fail(self, &error);
         return;
     }
-    uint64_t now_ms = uv_now(&self->loop);
-    if (self->crew.loaded && now_ms >= self->ready_ms + ST_STABLE_MS)
-        self->restart.failures = 0;
     st_log(ST_LOG_WARNING, "the ranks are down, and restart in %g s: %s",
-           (double)st_back_off_fail(&self->restart, now_ms) / 1000, why);
+           (double)st_back_off_fail(&self->restart, uv_now(&self->loop)) / 1000, why);
+}
+
+static void on_ranks_ended(void *context, const char *why, bool crashed) {
+    agent *self = context;
+    tell(self, (st_join_message){ST_JOIN_ENDED, .end = {st_str_from(why), crashed}});
+    hang_up(self);
+    self->has_loaded |= self->crew.loaded;
+    if (self->crew.dismissed || self->stopped || self->leave_by_ms)
+        return;
+    if (self->crew.loaded && uv_now(&self->loop) >= self->ready_ms + ST_STABLE_MS)
+        self->restart.failures = 0;
+    plan_restart(self, why, crashed || self->flags->hosts == 1);
 }
 
 static void start(agent *self, const st_start_message *order) {
@@ -195,22 +200,31 @@ static void apply(agent *self) {
 
 static void prepare(uv_work_t *work) {
     agent *self = work->data;
-    st_outfit_order order = self->order;
-    order.shared_config = st_buf_str(&self->kit.shared_config);
-    st_outfit_free(&self->kit.outfit);
-    self->kit.ok = st_outfit_prepare(&self->kit.outfit, order, &self->kit.error);
+    st_outfit *outfit = &self->kit.outfit;
+    if (!self->kit.prepared) {
+        st_outfit_order order = self->order;
+        order.shared_config = st_buf_str(&self->kit.shared_config);
+        st_outfit_free(outfit);
+        self->kit.prepared = st_outfit_prepare(outfit, order, &self->kit.error);
+    }
+    self->kit.inspected =
+        self->kit.prepared && st_outfit_inspect(outfit, self->flags, &self->kit.error);
 }
 
-static void apply_when_prepared(agent *self);
+static void apply_when_prepared(agent *self, bool just_inspected);
 
 static void after_preparing(uv_work_t *work, int status) {
     (void)status;
     agent *self = work->data;
     self->kit.busy = false;
-    if (self->kit.ok)
-        apply_when_prepared(self);
-    else
+    if (!self->kit.prepared) {
         fail(self, &self->kit.error);
+    } else if (self->kit.inspected) {
+        apply_when_prepared(self, true);
+    } else if (!self->stopped) {
+        hang_up(self);
+        plan_restart(self, self->kit.error.message, true);
+    }
 }
 
 static void reload(agent *self, const char *why) {
@@ -219,15 +233,18 @@ static void reload(agent *self, const char *why) {
     st_crew_dismiss(&self->crew);
 }
 
-static void apply_when_prepared(agent *self) {
+/* It vouches for what its ranks have loaded, or else for the files that they are about to load. */
+static void apply_when_prepared(agent *self, bool just_inspected) {
     st_str wanted = st_buf_str(&self->shared_config);
     if (self->standing != PREPARING || self->kit.busy)
         return;
-    if (self->kit.ok && st_str_equal(st_buf_str(&self->kit.shared_config), wanted)) {
+    bool fits = self->kit.prepared && st_str_equal(st_buf_str(&self->kit.shared_config), wanted);
+    if (fits && (self->crew.process || just_inspected)) {
         apply(self);
     } else if (self->crew.process) {
         reload(self, "the front's settings have changed");
     } else {
+        self->kit.prepared = fits;
         st_buf_clear(&self->kit.shared_config);
         st_buf_append_str(&self->kit.shared_config, wanted);
         self->kit.busy = true;
@@ -244,7 +261,7 @@ static void take_welcome(agent *self, const st_welcome_message *welcome) {
     self->cache_key = st_cable_mask(self->cable, welcome->cache_key);
     st_buf_clear(&self->shared_config);
     st_buf_append_str(&self->shared_config, welcome->config);
-    apply_when_prepared(self);
+    apply_when_prepared(self, false);
 }
 
 static void take_verdict(agent *self, const st_join_message *message) {

@@ -6,14 +6,16 @@
 
 #include "models/folder.h"
 #include "models/store.h"
+#include "models/tokenizer/tokenizer.h"
 
 enum {
     SHOWN_DIGEST_BYTES = 8,
-    MAX_TOKENIZER_BYTES = 1 << 30,
     /* Of each tensor. Training changes all of one, and reading it all would double a load. */
     SAMPLES = 3,
     SAMPLE_BYTES = 256,
 };
+
+static const char WEIGHTS[] = "the digest of the model's weights";
 
 /* It takes over `value`. */
 static void add(st_facts *facts, const char *name, char *value) {
@@ -48,20 +50,27 @@ static void add_model_config(st_facts *facts, const char *folder) {
     add_digest(facts, "the digest of the model's config.json", &text);
 }
 
-static void add_tokenizer(st_facts *facts, const char *folder) {
-    bool whole = st_folder_has(folder, "tokenizer.json");
-    char *path = st_format("%s/%s", folder, whole ? "tokenizer.json" : "vocab.json");
-    st_error ignored;
-    st_buf text = {0};
-    st_buf_read_file(&text, path, MAX_TOKENIZER_BYTES, &ignored);
-    add_digest(facts, "the digest of the model's tokenizer", &text);
-    free(path);
+/* Workers only decode, so it is what each id stands for that counts, whichever file says so. */
+static bool add_tokenizer(st_facts *facts, const char *folder, st_error *error) {
+    st_tokenizer *tokenizer = st_tokenizer_load(folder, error);
+    if (!tokenizer)
+        return false;
+    st_buf tokens = {0};
+    for (int32_t id = 0; id < (int32_t)st_tokenizer_size(tokenizer); id++) {
+        st_str label = st_tokenizer_label(tokenizer, id);
+        uint64_t lengths[] = {label.length, st_tokenizer_bytes(tokenizer, id).length};
+        st_buf_append(&tokens, lengths, sizeof lengths);
+        st_buf_append_str(&tokens, label);
+    }
+    add_digest(facts, "the digest of the model's tokenizer", &tokens);
+    st_tokenizer_free(tokenizer);
+    return true;
 }
 
-static void add_weights(st_facts *facts, const char *folder) {
+static bool add_weights(st_facts *facts, const char *folder, st_error *error) {
     st_store store = {0};
-    st_error ignored;
-    if (st_store_open(&store, folder, &ignored)) {
+    bool opened = st_store_open(&store, folder, error);
+    if (opened) {
         st_buf samples = {0};
         for (size_t i = 0; i < store.tensors.count; i++) {
             st_str bytes = store.tensors.items[i].bytes;
@@ -71,9 +80,10 @@ static void add_weights(st_facts *facts, const char *folder) {
                 st_buf_append(&samples, bytes.data + (bytes.length - length) * part / (SAMPLES - 1),
                               length);
         }
-        add_digest(facts, "the digest of the model's weights", &samples);
+        add_digest(facts, WEIGHTS, &samples);
     }
     st_store_close(&store);
+    return opened;
 }
 
 static char *truth(bool value) {
@@ -91,16 +101,25 @@ static void add_cache_layout(st_facts *facts, const st_config *config, const st_
             st_format("%s", config->workers[0].devices[0] == ST_DEVICE_CPU ? "cpu" : "cuda"));
 }
 
-st_facts st_facts_gather(const st_config *config, const st_model *model, const char *folder) {
-    st_facts facts = {0};
-    add_shape(&facts, model);
-    add_model_config(&facts, folder);
-    add_tokenizer(&facts, folder);
-    add(&facts, "dummy_weights", truth(config->dummy_weights));
-    if (!config->dummy_weights)
-        add_weights(&facts, folder);
-    add_cache_layout(&facts, config, model);
-    return facts;
+bool st_facts_gather(st_facts *facts, const st_config *config, const st_model *model,
+                     const char *folder, st_error *error) {
+    add_shape(facts, model);
+    add_model_config(facts, folder);
+    add(facts, "dummy_weights", truth(config->dummy_weights));
+    add_cache_layout(facts, config, model);
+    return add_tokenizer(facts, folder, error) &&
+           (config->dummy_weights || add_weights(facts, folder, error));
+}
+
+static void add_setting(st_facts *facts, const char *worker, const char *key, uint32_t value) {
+    char *name = st_format("%s of %s", key, worker);
+    add(facts, name, value ? st_format("%u", value) : st_format("unset"));
+    free(name);
+}
+
+void st_facts_add_worker(st_facts *facts, const st_config *config, const char *name) {
+    add_setting(facts, name, "batch.rows", config->batch.rows);
+    add_setting(facts, name, "batch.sequences", config->batch.sequences);
 }
 
 static st_str copy_of(st_str text) {
@@ -128,6 +147,11 @@ static const st_fact *find(const st_facts *facts, st_str name) {
         if (st_str_equal(facts->items[i].name, name))
             return &facts->items[i];
     return NULL;
+}
+
+st_facts st_facts_of_weights(const st_facts *facts) {
+    const st_fact *weights = find(facts, st_str_from(WEIGHTS));
+    return st_facts_copy(weights, weights != NULL);
 }
 
 bool st_facts_agree(const st_facts *joining, const st_facts *held, const char *holder,

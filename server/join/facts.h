@@ -10,9 +10,14 @@
 /* It owns their text. */
 typedef ST_VECTOR(st_fact) st_facts;
 
-/* Reads a little of each of the model's files, so it blocks. It leaves out the weights if they are
- * not in the folder, and the kind of device if the config has no worker. */
-st_facts st_facts_gather(const st_config *config, const st_model *model, const char *folder);
+/* Reads the model's files, so it blocks. If the tokenizer or the weights cannot be read it fails,
+ * having added the rest. It leaves out the kind of device if the config has no worker. */
+bool st_facts_gather(st_facts *facts, const st_config *config, const st_model *model,
+                     const char *folder, st_error *error);
+/* Adds those on which only the hosts of the worker `name` must agree. */
+void st_facts_add_worker(st_facts *facts, const st_config *config, const char *name);
+
+st_facts st_facts_of_weights(const st_facts *facts);
 st_facts st_facts_copy(const st_fact *facts, uint32_t count);
 void st_facts_free(st_facts *facts);
 

@@ -25,6 +25,7 @@ struct st_lobby {
     TAILQ_HEAD(caller_list, caller) strangers, applicants;
     uint32_t stranger_count;
     st_party *parties;
+    st_facts weights; /* of the first joined worker to load */
     uint64_t complaints_since_ms;
     uint32_t complaints;
 };
@@ -79,7 +80,13 @@ static bool check_facts(const st_lobby *lobby, const st_apply_message *apply, st
     for (const st_party *party = lobby->parties; party; party = party->next)
         if (!st_facts_agree(&facts, &party->facts, party->name, error))
             return false;
-    return true;
+    return st_facts_agree(&facts, &lobby->weights,
+                          "the workers before it (restart the front to change them)", error);
+}
+
+void st_lobby_note_loaded(st_lobby *lobby, const st_party *party) {
+    if (lobby->weights.count == 0)
+        lobby->weights = st_facts_of_weights(&party->facts);
 }
 
 static st_party *find_party(const st_lobby *lobby, st_str name) {
@@ -176,6 +183,7 @@ st_lobby *st_lobby_open(uv_loop_t *loop, st_address *address, st_lobby_options o
 static void on_closed(uv_handle_t *listener) {
     st_lobby *lobby = listener->data;
     st_buf_free(&lobby->shared_config);
+    st_facts_free(&lobby->weights);
     free(lobby);
 }
 

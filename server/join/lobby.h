@@ -22,6 +22,9 @@ typedef struct {
 st_lobby *st_lobby_open(uv_loop_t *loop, st_address *address, st_lobby_options options,
                         st_error *error);
 
+/* Streams outlast their workers, so the first weights to be loaded are the only ones taken. */
+void st_lobby_note_loaded(st_lobby *lobby, const st_party *party);
+
 /* Ends every party without a word, so that its agents keep their ranks and wait for another front.
  * The lobby is freed once the loop has closed its handles. */
 void st_lobby_close(st_lobby *lobby);

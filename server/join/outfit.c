@@ -19,7 +19,17 @@ bool st_outfit_prepare(st_outfit *outfit, st_outfit_order order, st_error *error
         !st_layouts_settle(config, &model, order.card_bytes, error))
         return false;
     outfit->max_context = config->max_context ? config->max_context : model.max_positions;
-    outfit->facts = st_facts_gather(config, &model, outfit->folder);
+    return true;
+}
+
+bool st_outfit_inspect(st_outfit *outfit, const st_join_flags *flags, st_error *error) {
+    st_facts_free(&outfit->facts);
+    st_model model;
+    if (!st_model_read(&model, outfit->folder, error) ||
+        !st_facts_gather(&outfit->facts, &outfit->config, &model, outfit->folder, error))
+        return false;
+    if (flags->hosts > 1)
+        st_facts_add_worker(&outfit->facts, &outfit->config, flags->name);
     return true;
 }
 

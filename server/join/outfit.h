@@ -24,4 +24,6 @@ typedef struct {
 
 /* It may download the model, so it blocks. Whatever the outcome, release the outfit. */
 bool st_outfit_prepare(st_outfit *outfit, st_outfit_order order, st_error *error);
+/* Takes its facts from the model's files as they are now, and blocks too. */
+bool st_outfit_inspect(st_outfit *outfit, const st_join_flags *flags, st_error *error);
 void st_outfit_free(st_outfit *outfit);

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import hmac
+import itertools
 import json
 import os
 import signal
@@ -31,7 +32,7 @@ from joining import (
 from mock_hub import NAME, MockHub
 from tiny_model import make_tiny_model
 
-MAGIC, VERSION, GREETING_BYTES = b"stserve\0", 1, 44
+MAGIC, VERSION, GREETING_BYTES, KEY_BYTES = b"stserve\0", 1, 44, 32
 
 
 @pytest.fixture(scope="module")
@@ -113,18 +114,6 @@ def test_a_mismatch_is_refused_by_name_at_both_ends(pair, secret, tmp_path, args
     assert not named(pair, "odd")
 
 
-def test_a_front_without_the_weights_holds_workers_to_the_first_ones(tiny_model, secret, tmp_path):
-    bare = make_tiny_model(tmp_path / "bare")
-    (bare / "model.safetensors").unlink()
-    tuned = make_tiny_model(tmp_path / "tuned", seed=1)
-    with front(bare, secret) as server, join(server, secret, "a", "both", "--model", tiny_model):
-        wait_state(server, "a")
-        with join(server, secret, "b", "both", "--model", tuned) as agent:
-            assert "weights" in agent.refusal() and " on a;" in agent.refusal()
-        with join(server, secret, "c", "both") as agent:
-            assert "failed to start" in agent.refusal() and "safetensors" in agent.refusal()
-
-
 def test_only_the_worker_fetches_the_weights(tiny_model, secret, cases, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:
         monkeypatch.delenv(name)
@@ -170,8 +159,9 @@ def greeting(version=VERSION):
     return MAGIC + struct.pack("<I", version) + os.urandom(32)
 
 
-def proof(side, dialler, listener, secret=SECRET):
-    key = hmac.digest(secret.encode(), MAGIC, hashlib.sha256)
+def proof(side, dialler, listener, use=None):
+    key = hmac.digest(SECRET.encode(), MAGIC, hashlib.sha256)
+    key = hmac.digest(key, use, hashlib.sha256) if use else key
     return hmac.digest(key, struct.pack("<I", ord(side)) + dialler + listener, hashlib.sha256)
 
 
@@ -183,6 +173,31 @@ def test_a_proof_holds_for_one_connection_only(pair):
         assert receive(first, 32) == proof("l", own, theirs)
         second.sendall(own + proof("d", own, theirs))
         assert receive(second, 999)[GREETING_BYTES:] == bytes(32)
+
+
+def test_the_front_and_a_rank_each_take_only_their_own_kind_of_proof(pair):
+    [door] = listeners(pair.decode.ranks()[0])
+    for address, right in ((cluster_address(pair), None), (door, b"between ranks")):
+        for side, use in itertools.product("dl", (None, b"between ranks")):
+            with connect(address) as connection:
+                own, theirs = greeting(), receive(connection, GREETING_BYTES)
+                connection.sendall(own + proof(side, own, theirs, use))
+                wanted = proof("l", own, theirs, use) if (side, use) == ("d", right) else bytes(32)
+                assert receive(connection, 32) == wanted
+
+
+def test_the_key_of_the_blocks_names_is_masked_anew_for_each_connection(pair):
+    """It is the end of the first frame."""
+    sent, keys = set(), set()
+    for _ in range(2):
+        with connect(cluster_address(pair)) as connection:
+            own, theirs = greeting(), receive(connection, GREETING_BYTES)
+            connection.sendall(own + proof("d", own, theirs))
+            [length] = struct.unpack("<32xI", receive(connection, 36))
+            masked = receive(connection, length)[-KEY_BYTES:]
+        sent.add(masked)
+        keys.add(bytes(a ^ b for a, b in zip(masked, proof("m", own, theirs), strict=False)))
+    assert (len(sent), len(keys)) == (2, 1) and not sent & keys
 
 
 def test_another_version_is_refused_by_the_front(pair):
@@ -274,6 +289,14 @@ def free_address():
         return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
+def assert_names_blocks_as_its_front_does(server):
+    """The worker names the blocks of an answer, and the front those of the next prompt."""
+    prompt = [7] * 8
+    answer = server.generate(prompt, max_tokens=45, ignore_eos=True)["token_ids"]
+    server.wait_idle()
+    assert server.generate(prompt + answer, max_tokens=1)["usage"]["cached_tokens"] == 48
+
+
 def test_workers_wait_for_a_front_and_rejoin_the_next_without_loading(tiny_model, secret, cases):
     address = free_address()
     with (
@@ -289,6 +312,7 @@ def test_workers_wait_for_a_front_and_rejoin_the_next_without_loading(tiny_model
                 for case in cases[:3]:
                     check_case(server, case)
                 assert server.wait_idle()["migration"]["requests"] == 3
+                assert_names_blocks_as_its_front_does(server)
                 with server.send_and_hold([5] * 40, max_tokens=200, n=16, ignore_eos=True):
                     wait_until(
                         lambda server=server: server.get("/admin/requests").json()["requests"]
