@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "base/clock.h"
 #include "base/config_schema.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "models/hub.h"
 #include "server/api/api.h"
 #include "server/join/lobby.h"
@@ -222,14 +222,11 @@ static void begin_getting_model(front_state *front) {
 
 /* Takes all the file descriptors allowed, and keeps enough from clients to restart a worker. */
 static void limit_connections(st_http_limits *limits, const st_config *config) {
-    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0 &&
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max}) == 0)
-        files.rlim_cur = files.rlim_max;
+    uint64_t files = st_machine_raise_file_limit();
     uint32_t cables = config->cluster.listen ? ST_MAX_STRANGERS + ST_MAX_WORKERS : 0;
-    rlim_t kept = ST_MIN(OWN_FILES + config->worker_count + cables, files.rlim_cur / 2);
+    uint64_t kept = ST_MIN(OWN_FILES + config->worker_count + cables, files / 2);
     limits->refused_connections = (uint32_t)ST_MIN(kept, OWN_FILES) / 4;
-    limits->connections = (uint32_t)ST_MIN(config->limits.connections, files.rlim_cur - kept);
+    limits->connections = (uint32_t)ST_MIN(config->limits.connections, files - kept);
     if (limits->connections < config->limits.connections)
         st_log(ST_LOG_WARNING, "only %u of limits.connections can be open; raise `ulimit -n`",
                limits->connections);
