@@ -34,6 +34,7 @@ typedef struct {
     size_t line;
     st_buf last_question;
     size_t turns_before_it;
+    bool left_no_turn; /* its reply was empty, so undoing it must spare the turn before */
 } chat;
 
 static st_edit_outcome read_plain_line(chat *c, st_buf *text) {
@@ -58,6 +59,7 @@ static st_edit_outcome read_plain_line(chat *c, st_buf *text) {
 static st_exit ask(chat *c, st_error *error) {
     st_exit outcome = st_conversation_ask(&c->conversation, c->turns_before_it,
                                           st_buf_str(&c->last_question), error);
+    c->left_no_turn = outcome == ST_EXIT_OK && c->conversation.turns.count == c->turns_before_it;
     if (st_interrupt_pending() && !c->typed && c->interrupted_before) {
         st_error_set(error, "interrupted");
         return ST_EXIT_INTERRUPTED;
@@ -75,6 +77,7 @@ static st_exit ask(chat *c, st_error *error) {
 static void forget(chat *c, size_t kept, const char *note) {
     st_conversation_forget(&c->conversation, kept);
     c->turns_before_it = ST_MIN(c->turns_before_it, kept);
+    c->left_no_turn = false;
     if (c->typed)
         st_conversation_note(note);
 }
@@ -98,6 +101,8 @@ static st_exit obey(chat *c, st_str name, st_str rest, st_error *error) {
     c->ended = leaves;
     if (st_str_is(name, "/clear"))
         forget(c, 0, "(the conversation is forgotten)");
+    else if (st_str_is(name, "/undo") && c->left_no_turn)
+        forget(c, turns, "(undone)");
     else if (st_str_is(name, "/undo"))
         forget(c, turns - (turns > 0), turns ? "(undone)" : "(there is nothing to undo)");
     else if (st_str_is(name, "/help"))

@@ -68,6 +68,13 @@ def test_commands_change_what_is_sent(stand_in):
     ]
 
 
+def test_undoing_a_message_that_got_only_a_thought_spares_the_turn_before(stand_in):
+    thinks = [chunk("length", reasoning_content="hmm")]
+    stand_in.script = lambda index, body: thinks if index in (1, 3) else counting(index, body)
+    run_stctl("chat", "--url", stand_in.url, input="a\nb\n/undo\nc\nd\n/undo\n/undo\ne\n")
+    assert sent(stand_in)[2::2] == [["a", "reply 0", "c"], ["a", "reply 0", "e"]]
+
+
 @pytest.mark.parametrize(
     ("line", "status", "words"), [("fail", 1, "too \\x1b[2J long"), ("/claer", 2, "mean /clear")]
 )
