@@ -160,7 +160,8 @@ static st_exit conclude(const batch *b, st_exit outcome, st_error *error) {
         return outcome;
     st_error_set(error, "%zu of %zu requests failed, and have \"error\" in %s%s", b->failed,
                  b->input.count, b->journal.name,
-                 b->journal.resumable ? "; mend them, and add --retry-failed" : "");
+                 b->journal.resumable ? "; mend them where they stand, and add --retry-failed"
+                                      : "");
     return ST_EXIT_PARTIAL;
 }
 

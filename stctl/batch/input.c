@@ -223,8 +223,8 @@ static bool asks_for_a_stream(const st_json *member) {
 
 bool st_batch_entry_body(const st_batch_entry *entry, st_buf *body, st_error *error) {
     if (entry->text.data[0] != '{')
-        return st_fail(error, "it is not a JSON object, such as {\"prompt\": \"Hello\"}; remove "
-                              "it, or start it with # if it is a comment");
+        return st_fail(error, "it is not a JSON object, such as {\"prompt\": \"Hello\"}; make it "
+                              "one, or leave it if it is a title");
     st_error cause;
     st_json *object = st_json_parse(entry->text, OPTIONS, &cause);
     if (!object)

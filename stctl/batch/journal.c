@@ -78,7 +78,7 @@ static bool check_entry(const checker *c, const st_json *record, st_batch_entry 
     if (!st_batch_record_is_at(record, entry)) {
         st_error_set(&how,
                      "its line %zu is not the record of the input's line %zu, so lines have "
-                     "been added or removed",
+                     "been added or removed (even one that failed must keep its place)",
                      c->line, entry->line);
         return refuse_changed(c, how.message, false, error);
     }
