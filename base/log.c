@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "base/json.h"
+#include "base/utf8.h"
 
 enum { MESSAGE_BYTES = 2048 };
 
@@ -39,17 +40,20 @@ static void write_time(st_buf *line) {
     st_buf_printf(line, "%s.%03ldZ", stamp, now.tv_nsec / 1000000);
 }
 
-/* Terminals also obey the controls from U+0080 to U+009F. */
+/* Terminals also obey the controls from U+0080 to U+009F, and some obey them as lone bytes. */
 static void write_text(st_buf *line, st_log_level level, const char *message) {
     write_time(line);
     st_buf_printf(line, " %s %s: ", LEVELS[level], settings.source);
-    for (const unsigned char *c = (const unsigned char *)message; *c; c++) {
-        if (*c < ' ' || *c == 0x7F)
-            st_buf_printf(line, "\\x%02x", *c);
-        else if (*c == 0xC2 && c[1] >= 0x80 && c[1] <= 0x9F)
-            st_buf_printf(line, "\\u%04x", *++c);
+    for (st_str rest = st_str_from(message); rest.length > 0;) {
+        st_utf8_char next = st_utf8_next(rest);
+        uint32_t length = next.status == ST_UTF8_VALID ? next.length : 1;
+        if (next.status != ST_UTF8_VALID || next.code_point < ' ' || next.code_point == 0x7F)
+            st_buf_printf(line, "\\x%02x", (unsigned char)rest.data[0]);
+        else if (next.code_point >= 0x80 && next.code_point <= 0x9F)
+            st_buf_printf(line, "\\u%04x", next.code_point);
         else
-            st_buf_append(line, c, 1);
+            st_buf_append(line, rest.data, length);
+        rest = (st_str){rest.data + length, rest.length - length};
     }
 }
 

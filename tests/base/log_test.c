@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 
-static const char FORGERY[] = "x\n{\"a\"}\r\x1b[2J\xc2\x9b\xff";
+static const char FORGERY[] = "x\n{\"a\"}\r\x1b[2J\xc2\x9b\xff\x9b\xc3\xa9\xe2\x82";
 
 /* All that was logged must be one line, with this end. */
 static void expect_line(const char *end) {
@@ -19,7 +19,8 @@ static void expect_line(const char *end) {
 Test(log, no_text_can_forge_a_line, .init = cr_redirect_stderr) {
     st_log(ST_LOG_DEBUG, "dropped");
     st_log_request(ST_LOG_INFO, "0f", "%s", FORGERY);
-    expect_line("Z info front: request 0f x\\x0a{\"a\"}\\x0d\\x1b[2J\\u009b\xff\n");
+    expect_line(
+        "Z info front: request 0f x\\x0a{\"a\"}\\x0d\\x1b[2J\\u009b\\xff\\x9b\xc3\xa9\\xe2\\x82\n");
 }
 
 Test(log, nor_break_json, .init = cr_redirect_stderr) {
