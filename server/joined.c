@@ -26,10 +26,6 @@ static st_supervised_worker *find_place(const st_supervisor *supervisor, const c
 static void move_in(st_supervised_worker *worker, const st_party *party) {
     st_worker_config *config = &worker->supervisor->config.workers[worker->key.index];
     st_role role = config->role;
-    if (worker->left || !worker->name || strcmp(worker->name, party->name) != 0) {
-        worker->inherited_lives = worker->key.incarnation;
-        worker->backend[0] = '\0';
-    }
     if (!worker->name || worker->agent != party->agent) {
         role = party->config.role;
         worker->draining = false;
@@ -85,7 +81,8 @@ bool st_joined_open_lobby(st_supervisor *supervisor, st_error *error) {
 }
 
 void st_joined_ended(st_supervised_worker *worker, const char *why) {
-    worker->left = worker->party->leaving;
+    if (worker->party->leaving)
+        st_supervised_retire(worker);
     worker->party = NULL;
     worker->ended_ms = uv_now(worker->supervisor->loop);
     if (worker->left)
@@ -98,7 +95,8 @@ void st_joined_ended(st_supervised_worker *worker, const char *why) {
 
 void st_joined_review(st_supervised_worker *worker) {
     if (!worker->party) {
-        worker->left |= uv_now(worker->supervisor->loop) >= worker->ended_ms + REMEMBERED_MS;
+        if (!worker->left && uv_now(worker->supervisor->loop) >= worker->ended_ms + REMEMBERED_MS)
+            st_supervised_retire(worker);
         return;
     }
     if (worker->party->leaving && !worker->leaving) {

@@ -55,7 +55,8 @@ struct st_supervisor {
     st_dispatcher *dispatcher;
     st_rebalancer *rebalancer; /* NULL unless it is running and the config asks for one */
     ST_VECTOR(st_supervised_worker *) workers;
-    uint32_t own_count; /* they come first */
+    uint32_t own_count;       /* they come first */
+    st_worker_stats departed; /* the counters of those that have left */
     uv_timer_t timer;
     enum {
         ST_SUPERVISOR_STARTING,
@@ -73,6 +74,8 @@ st_worker_watcher st_supervised_watcher(st_supervised_worker *worker);
 void st_supervised_send(const st_supervised_worker *worker, const st_message *message);
 /* Ends this life of its ranks. */
 void st_supervised_stop(st_supervised_worker *worker);
+/* It has left for good, and its counters must not pass to the next that has its id. */
+void st_supervised_retire(st_supervised_worker *worker);
 /* Tells the dispatcher whether it may be sent anything. */
 void st_supervised_update_draining(st_supervised_worker *worker);
 bool st_supervised_is_empty(const st_supervised_worker *worker);

@@ -158,6 +158,15 @@ static void on_lost(void *context) {
     st_dispatcher_worker_down(supervisor->dispatcher, worker->key.index);
 }
 
+void st_supervised_retire(st_supervised_worker *worker) {
+    st_supervisor *supervisor = worker->supervisor;
+    supervisor->departed = with_counters_of(supervisor->departed, &worker->earlier);
+    worker->earlier = (st_worker_stats){0};
+    worker->inherited_lives = worker->key.incarnation;
+    worker->backend[0] = '\0';
+    worker->left = true;
+}
+
 static void plan_restart(st_supervised_worker *worker, const char *why) {
     if (worker->restart_by_ms) {
         worker->restart_by_ms = 0;
@@ -405,6 +414,15 @@ st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t 
         .tpot_s = self->tpot_s,
         .stats = with_counters_of(self->stats, &self->earlier),
     };
+}
+
+st_worker_stats st_supervisor_totals(const st_supervisor *supervisor) {
+    st_worker_stats totals = supervisor->departed;
+    for (uint32_t i = 0; i < supervisor->workers.count; i++) {
+        const st_supervised_worker *worker = supervisor->workers.items[i];
+        totals = with_counters_of(with_counters_of(totals, &worker->earlier), &worker->stats);
+    }
+    return totals;
 }
 
 const char *st_supervisor_transport(const st_supervisor *supervisor) {

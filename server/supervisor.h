@@ -47,6 +47,8 @@ void st_supervisor_free(st_supervisor *supervisor);
 st_dispatcher *st_supervisor_dispatcher(const st_supervisor *supervisor);
 uint32_t st_supervisor_worker_count(const st_supervisor *supervisor);
 st_worker_status st_supervisor_worker(const st_supervisor *supervisor, uint32_t worker);
+/* Only its counters are set: the sums over all workers, those that have left included. */
+st_worker_stats st_supervisor_totals(const st_supervisor *supervisor);
 /* What carries blocks between workers: "nccl", "socket" or "none". */
 const char *st_supervisor_transport(const st_supervisor *supervisor);
 

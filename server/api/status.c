@@ -63,25 +63,24 @@ void st_api_status(st_api *api, st_http_exchange *exchange) {
     st_buf_puts(&out, "{\"model\":");
     st_json_write_string(&out, st_str_from(api->config->served_name));
     st_buf_puts(&out, ",\"version\":\"" ST_VERSION "\",\"workers\":[");
-    uint64_t sequences = 0, blocks = 0, bytes = 0, fetched = 0, listed = 0;
+    uint32_t listed = 0;
     for (uint32_t i = 0; api->supervisor && i < st_supervisor_worker_count(api->supervisor); i++) {
         st_worker_status status = st_supervisor_worker(api->supervisor, i);
         if (!status.left) {
             st_buf_puts(&out, listed++ ? "," : "");
             st_api_write_worker(&out, i, &status);
         }
-        sequences += status.stats.migrated_sequences;
-        blocks += status.stats.migrated_blocks;
-        bytes += status.stats.migrated_bytes;
-        fetched += status.stats.fetched_blocks;
     }
+    st_worker_stats totals =
+        api->supervisor ? st_supervisor_totals(api->supervisor) : (st_worker_stats){0};
     const char *transport = api->supervisor ? st_supervisor_transport(api->supervisor) : "none";
     st_buf_puts(&out, "],\"migration\":{\"transport\":");
     st_json_write_string(&out, st_str_from(transport));
     st_buf_printf(&out,
                   ",\"requests\":%" PRIu64 ",\"blocks\":%" PRIu64 ",\"bytes\":%" PRIu64
                   ",\"fetched_blocks\":%" PRIu64 "}}\n",
-                  sequences, blocks, bytes, fetched);
+                  totals.migrated_sequences, totals.migrated_blocks, totals.migrated_bytes,
+                  totals.fetched_blocks);
     st_http_reply(exchange, 200, "application/json", st_buf_str(&out));
     st_buf_free(&out);
 }
