@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: Worker {{ $labels.worker }} keeps restarting. The front's log says why.
 
-      # A code's series appears with its first failure, which increase() alone would miss.
+      # increase() alone would miss failures from before the first scrape.
       - alert: StserveRequestsFailing
         expr: |
           increase(stserve_request_failures_total{code=~"queue_full|queue_timeout|not_finite|crashes_workers"}[5m]) > 0

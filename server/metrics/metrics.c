@@ -23,8 +23,14 @@ const double *const ST_SPREAD_BOUNDS[ST_SPREADS] = {
     [ST_SPREAD_LATENCY] = REQUEST_SECONDS, [ST_SPREAD_GENERATION_TOKENS] = TOKENS,
 };
 
+/* Prometheus sees no rise in the first sample of a series, so these are there from the start. */
+static const char *const FORESEEN_FAILURES[] = {"client_left", "queue_full", "queue_timeout",
+                                                "not_finite", "crashes_workers"};
+
 st_metrics *st_metrics_create(const st_config *config) {
     st_metrics *metrics = st_alloc(1, sizeof *metrics);
+    for (size_t i = 0; i < ST_COUNT(FORESEEN_FAILURES); i++)
+        ST_PUSH(&metrics->failures, (st_named_count){.name = FORESEEN_FAILURES[i]});
     metrics->config = config;
     metrics->window = st_window_create();
     metrics->ttft_s = metrics->tpot_s = NAN;
@@ -117,6 +123,7 @@ void st_metrics_take_census(st_metrics *metrics) {
         worker->status = st_supervisor_worker(metrics->supervisor, i);
         if (worker->status.left) {
             forget_tallies(worker);
+            memset(worker->counted, 0, sizeof worker->counted);
             continue;
         }
         follow_counters(metrics, worker);
@@ -237,23 +244,45 @@ static void add_verdict(st_attainment *attainment, bool met_ttft, bool met_tpot)
     attainment->met_tpot += met_tpot;
 }
 
+/* The longest that any of its choices has waited for a first token, or waits still. */
+static double longest_wait_s(const st_request *request, double now_s) {
+    double longest_s = 0;
+    for (uint32_t i = 0; i < request->choice_count; i++) {
+        double ttft_s = st_choice_ttft_s(&request->choices[i]);
+        longest_s = fmax(longest_s, isnan(ttft_s) ? now_s - request->issued_monotonic_s : ttft_s);
+    }
+    return longest_s;
+}
+
 /* A request that the server failed misses both objectives. One that was cut short by anyone else
  * is judged only if its first token was already late: clients give up on a server that is slow. */
-static st_verdict judge(st_metrics *metrics, const st_request_timeline *timeline, bool whole,
-                        bool failed, double now_s) {
+static st_verdict judge(st_metrics *metrics, double waited_s, double tpot_s, bool whole,
+                        bool failed) {
     if (metrics->config->slo.enabled && isnan(metrics->ttft_s + metrics->tpot_s))
         st_metrics_take_census(metrics);
     if (!metrics->config->slo.enabled)
         return ST_VERDICT_NONE;
-    double waited_s =
-        isnan(timeline->ttft_s) ? now_s - timeline->issued_monotonic_s : timeline->ttft_s;
     bool met_ttft = !failed && !(waited_s > metrics->ttft_s);
-    bool met_tpot = !failed && !(timeline->tpot_s > metrics->tpot_s);
+    bool met_tpot = !failed && !(tpot_s > metrics->tpot_s);
     if (!whole && met_ttft)
         return ST_VERDICT_NONE;
     add_verdict(&metrics->attainment, met_ttft, met_tpot);
     add_verdict(st_window_tally(metrics->window), met_ttft, met_tpot);
     return met_ttft && met_tpot ? ST_VERDICT_MET : ST_VERDICT_MISSED;
+}
+
+/* Its failure's message may quote the request, so only the code is told. */
+static void log_unopened(const st_request *request, const st_failure *failure) {
+    st_log_field fields[] = {{"request_id", .text = request->id},
+                             {"state", .text = failure ? "failed" : "abandoned"},
+                             {"error", .text = failure ? failure->code : ""},
+                             {0}};
+    if (failure)
+        st_log_fields(ST_LOG_INFO, fields, "request %s was refused (%s)", request->id,
+                      failure->code);
+    else
+        st_log_fields(ST_LOG_INFO, fields, "request %s was abandoned while it was read",
+                      request->id);
 }
 
 void st_metrics_note_request(st_metrics *metrics, const st_request *request,
@@ -262,9 +291,8 @@ void st_metrics_note_request(st_metrics *metrics, const st_request *request,
     if (!whole)
         count_one(&metrics->failures, failure ? failure->code : "client_left", 0);
     if (!request->choices) {
-        /* Its failure's message may quote the request. */
-        if (metrics->config->log.requests && failure)
-            st_log_request(ST_LOG_INFO, request->id, "was refused (%s)", failure->code);
+        if (metrics->config->log.requests)
+            log_unopened(request, failure);
         return;
     }
     double now_s = st_clock_monotonic_s();
@@ -274,7 +302,8 @@ void st_metrics_note_request(st_metrics *metrics, const st_request *request,
     *timeline = st_request_timeline_of(request, now_s);
     timeline->state = whole ? "finished" : failure ? "failed" : "abandoned";
     timeline->error = failure ? failure->code : NULL;
-    timeline->verdict = judge(metrics, timeline, whole, broken || shed, now_s);
+    timeline->verdict =
+        judge(metrics, longest_wait_s(request, now_s), timeline->tpot_s, whole, broken || shed);
     metrics->meter.amounts[ST_FLOW_REQUESTS] += whole;
     if (broken || metrics->config->log.requests)
         st_request_timeline_log(timeline, broken ? ST_LOG_WARNING : ST_LOG_INFO);

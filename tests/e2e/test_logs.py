@@ -47,7 +47,8 @@ def test_json_follows_a_request_through_the_front_and_its_workers(tiny_model):
     times = reply["timestamps"]
     assert ended["tpot_ms"] == pytest.approx((times[-1] - times[0]) / 4 * 1e3, abs=0.002)
     (refusal,) = (x for x in lines if x.get("request_id") == refused.headers["X-Request-Id"])
-    assert refused.json()["error"]["code"] in refusal["message"]
+    assert (refusal["state"], refusal["error"]) == ("failed", refused.json()["error"]["code"])
+    assert refusal["error"] in refusal["message"]
 
 
 def test_text_names_only_the_requests_that_the_server_failed(tiny_model):

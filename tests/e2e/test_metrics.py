@@ -124,6 +124,9 @@ def test_counters_equal_the_clients(loaded):
         == scrape("request_failures_total", code="invalid_value")
         == 1
     )
+    alerts = (ROOT / "deploy/prometheus/alerts.yaml").read_text()
+    for code in re.search(r'code=~"(.*?)"', alerts)[1].split("|"):
+        assert scrape("request_failures_total", code=code) == 0  # so that the first is a rise
     assert scrape("http_requests_total", route="/generate", status="200") == 24
     assert scrape("http_requests_total", route="/generate", status="400") == 1
     assert scrape("http_requests_total", route="other", status="404") == 1
@@ -285,3 +288,23 @@ def test_a_worker_that_leaves_takes_its_series_along(tiny_model, tmp_path):
             wait_until(lambda: 'worker="w' not in Scrape(server).text)
             assert live(server)["workers"] == []
         assert Scrape(server)("slo_requests_total") == 2
+
+
+def test_a_worker_starts_from_nothing_with_anothers_id_and_totals_stay(tiny_model, tmp_path):
+    secret = write_secret(tmp_path)
+    cache = {"block_tokens": 16, "blocks": 8, "host_gib": 0.001}
+    with front(tiny_model, secret, workers=workers("prefill"), cache=cache) as server:
+        migrated = 0
+        for name, count in ("first", 6), ("second", 1):
+            with Agent(cluster_address(server), secret, "--name", name, "--role", "decode"):
+                worker = wait_state(server, name)
+                assert (worker["id"], worker["host_blocks"]["saved"]) == ("w1", 0)
+                for token in range(count):
+                    server.generate([token + 3] * 40, max_tokens=3, ignore_eos=True)
+                migrated += count
+                wait_until(lambda n=migrated: server.status()["migration"]["requests"] == n)
+                assert Scrape(server)("migrated_requests_total", worker="w1") == count
+                if name == "first":
+                    wait_until(lambda: wait_state(server, "first")["host_blocks"]["saved"])
+            wait_until(lambda: 'worker="w1"' not in Scrape(server).text)
+            assert server.status()["migration"]["requests"] == migrated

@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "base/statistics.h"
+#include "server/metrics/store.h"
 #include "server/metrics/timeline.h"
 #include "server/metrics/window.h"
 
@@ -89,4 +90,31 @@ Test(timeline, the_present_stage_runs_until_now) {
 Test(timeline, a_workers_wrong_clock_changes_no_total) {
     expect_stages(stages_at(3, 99, 500), (st_stages){{3, 0, 5, 2}, ST_STAGE_DECODE});
     expect_stages(stages_at(3, 99, -500), (st_stages){{0, 3, 0, 7}, ST_STAGE_DECODE});
+}
+
+/* Its client leaves after 100 s. The first choice got a token in 1 s, and the second as given. */
+static st_attainment abandon(double ttft_ms, bool second_began) {
+    st_config config = {.slo = {.enabled = true, .ttft_ms = ttft_ms, .tpot_ms = 1000}};
+    st_metrics *metrics = st_metrics_create(&config);
+    st_request *request = st_request_create();
+    request->issued_monotonic_s -= 100;
+    request->n = 2;
+    ST_PUSH(&request->prompts, (st_prompt){0});
+    st_request_open(request);
+    for (uint32_t i = 0; i < 1u + second_began; i++)
+        ST_PUSH(&request->choices[i].tokens,
+                (st_output_token){.monotonic_s = request->issued_monotonic_s + 1});
+    st_metrics_note_request(metrics, request, NULL);
+    st_attainment attainment = metrics->attainment;
+    st_request_free(request);
+    st_metrics_free(metrics);
+    return attainment;
+}
+
+Test(metrics, an_abandoned_request_misses_if_any_choice_is_overdue) {
+    st_attainment overdue = abandon(2e3, false);
+    cr_expect_eq(overdue.requests, 1);
+    cr_expect_eq(overdue.met_ttft, 0);
+    cr_expect_eq(abandon(2e3, true).requests, 0);
+    cr_expect_eq(abandon(1e9, false).requests, 0);
 }
