@@ -5,8 +5,8 @@
 
 #include "scheduler/admission.h"
 
-static const double PATIENCE_TTFTS = 15;
-static const uint32_t LATE_PLACES = 1U << 31; /* past any count of rows */
+static const double PATIENCE_TTFTS = 13;
+static const uint32_t LATE_PLACE = UINT32_MAX - 1; /* past any count of rows */
 
 st_prefill_queue st_prefill_queue_create(st_ledger *ledger, double ttft_s) {
     return (st_prefill_queue){.ledger = ledger,
@@ -80,11 +80,11 @@ void st_prefill_queue_begin(st_prefill_queue *queue, uint64_t step) {
 static uint32_t place_of(const st_prefill_queue *queue, const st_run *run) {
     if (queue->oldest_first && is_overdue(queue, run))
         return 0;
-    const st_ledger *ledger = queue->ledger;
-    uint32_t rows = run->state == ST_RUN_WAITING
-                        ? run->length - run->prefix.blocks * ledger->block_tokens
-                        : st_run_rows_to_go(run);
-    return ledger->clock_s - run->arrived_s > queue->ttft_s ? LATE_PLACES + rows : rows;
+    if (queue->ledger->clock_s - run->arrived_s > queue->ttft_s)
+        return LATE_PLACE;
+    if (run->state == ST_RUN_WAITING)
+        return run->length - run->prefix.blocks * queue->ledger->block_tokens;
+    return st_run_rows_to_go(run);
 }
 
 /* The waiting run that comes before `place`, if any does. */

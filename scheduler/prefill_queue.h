@@ -1,5 +1,5 @@
 /* Whose prompt is read next. The one with the fewest rows to go is, which brings the most first
- * tokens within the objective, and those that have missed it go behind those that have not. So that
+ * tokens within the objective, and those that have missed it follow in order of arrival. So that
  * nothing starves, a run is *overdue* once it has waited for many times the objective, or if it has
  * run before: the oldest such run goes first in every other step, and no other is admitted while it
  * lacks room. With no objective, runs go in order. */

@@ -439,7 +439,7 @@ Test(batcher, a_short_prompt_passes_it_even_if_it_has_fewer_rows_to_go) {
 
 Test(batcher, nothing_passes_it_once_it_is_overdue) {
     st_run *stranded = add_stranded(50);
-    ledger->clock_s += 15;
+    ledger->clock_s += 13;
     st_run *later = add(5, 1);
     while (stranded->state == ST_RUN_WAITING) {
         cr_assert_eq(later->state, ST_RUN_WAITING);
