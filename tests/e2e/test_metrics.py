@@ -308,3 +308,27 @@ def test_a_worker_starts_from_nothing_with_anothers_id_and_totals_stay(tiny_mode
                     wait_until(lambda: wait_state(server, "first")["host_blocks"]["saved"])
             wait_until(lambda: 'worker="w1"' not in Scrape(server).text)
             assert server.status()["migration"]["requests"] == migrated
+
+
+def test_recovery_counts_nothing_twice_and_no_counter_falls(tiny_model):
+    with Server(tiny_model, PAIR | PATIENT) as server:
+        server.generate("hi", max_tokens=3, ignore_eos=True)
+        server.wait_idle()
+        before, decoder = Scrape(server), server.worker_pids()[1]
+        os.kill(decoder, signal.SIGSTOP)
+        stream = server.stream(list(range(3, 43)), max_tokens=20, ignore_eos=True, n=3)
+        next(stream)
+        os.kill(decoder, signal.SIGKILL)
+        assert list(stream)[-1]["usage"]["completion_tokens"] == 60
+        after = wait_until(lambda: (now := Scrape(server))("worker_restarts_total") and now)
+    for name, rise in {
+        "prompt_tokens_total": 40,
+        "generation_tokens_total": 60,
+        "time_to_first_token_seconds_count": 3,
+        "inter_token_latency_seconds_count": 57,
+        "request_success_total": 3,
+        "slo_requests_total": 1,
+        "request_failures_total": 0,
+    }.items():
+        assert after(name) - before(name) == rise, name
+    assert after("migrated_requests_total") >= before("migrated_requests_total") == 1
