@@ -199,8 +199,8 @@ static int compare_keys(const void *left, const void *right) {
 static bool check_unique_keys(scanner *s, const cJSON *object) {
     size_t count = 0;
     st_str *keys = st_alloc(st_json_count(object), sizeof *keys);
-    ST_JSON_FOREACH (member, object)
-        keys[count++] = st_json_key(member);
+    ST_JSON_FOREACH (member, object) /* an empty key needs its place in `kept` too */
+        keys[count++] = (st_str){member->string, st_json_key(member).length};
     qsort(keys, count, sizeof *keys, compare_keys);
     bool unique = true;
     for (size_t i = 1; unique && i < count; i++) {

@@ -77,6 +77,7 @@ Test(json, an_error_gives_its_line_and_its_column_in_characters) {
     expect_refused("{\r\n \"é€\": tru}", STRICT, "line 2, column 8: expected a JSON value");
     expect_refused("{\"a\": 1,\n\"b\": 2,\n \"\\u0061\": 3}", RELAXED,
                    "line 3, column 2: the key \"a\" is repeated");
+    expect_refused("{\"\": 1, \"\": 2}", RELAXED, "line 1, column 9: the key \"\" is repeated");
     expect_refused("1 /* open", RELAXED, "never closed");
 }
 
