@@ -17,7 +17,9 @@ COPY . .
 RUN make install PREFIX=/opt/stserve CUDA_ARCH="${CUDA_ARCH}"
 
 FROM ${RUN_IMAGE}
-RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates curl \
+# Without the verbs libraries, NCCL passes over InfiniBand and RoCE for TCP, and does not warn.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates curl ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /models --shell /usr/sbin/nologin stserve \
     && install --directory --owner stserve --group stserve /models

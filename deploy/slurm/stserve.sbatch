@@ -73,6 +73,8 @@ front=("$stserve" --config "$config" --set 'workers=[]' --set "cluster.listen=$c
     --set "cluster.secret_file=$secret")
 "${front[@]}" --check >/dev/null
 echo "The front is on $SLURMD_NODENAME."
+((${SLURM_GPUS_ON_NODE:-0})) ||
+    echo "Slurm counts no GPUs in this job, so workers default to the CPU; see --gpus-per-node."
 "${front[@]}" &
 front_pid=$!
 

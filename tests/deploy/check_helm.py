@@ -20,8 +20,8 @@ REQUEST = {"prompt": [*range(200)], "max_tokens": 40, "ignore_eos": True, "seed"
 LONG = {**REQUEST, "max_tokens": 1500}
 
 
-def render(lab, values):
-    documents = yaml.safe_load_all(helm(lab, "template", "llm", CHART, values=values).stdout)
+def render(lab, values, *args):
+    documents = yaml.safe_load_all(helm(lab, "template", "llm", CHART, *args, values=values).stdout)
     return {(item["kind"], item["metadata"]["name"]): item for item in documents if item}
 
 
@@ -37,11 +37,12 @@ def test_it_is_lint_clean_and_has_the_programs_version(lab):
 
 def test_pools_ask_for_their_gpus_and_outlast_their_drain(lab):
     decode = {"tensorParallel": 4, "pipelineParallel": 2, "config": {"shutdown_timeout_s": 99.5}}
-    objects = render(lab, {**LEAST, "decode": decode})
+    objects = render(lab, {**LEAST, "decode": decode, "runtimeClassName": "nvidia"})
     specs = [pod_spec(objects, component) for component in ["front", "prefill", "decode"]]
     limits = [spec["containers"][0]["resources"].get("limits") for spec in specs]
     assert limits == [None, {"nvidia.com/gpu": 1}, {"nvidia.com/gpu": 8}]
     assert [spec["terminationGracePeriodSeconds"] for spec in specs] == [45, 45, 115]
+    assert [spec.get("runtimeClassName") for spec in specs] == [None, "nvidia", "nvidia"]
 
 
 @pytest.mark.parametrize("text", [AWKWARD, "a\r\n---\nkind: Pod\t😀", "007", "null"])
@@ -68,6 +69,21 @@ def test_stserve_reads_large_numbers_and_ipv6_as_they_were_given(lab, tmp_path):
     read = json.loads(result.stdout)
     assert (read["limits"]["buffered_bytes"], read["cluster"]["listen"]) == (10 << 30, "[::]:7000")
     assert read["auth"]["api_key_file"] is None
+
+
+def test_fractions_may_be_given_with_set(lab, tmp_path):
+    settings = ["cache.memory_fraction=0.8", "slo.tpot_ms=12.5", "shutdown_timeout_s=2.5"]
+    settings = [f"config.{each}" for each in [*settings, "served_name=3.1"]]
+    settings.append("decode.config.cache.host_gib=.5")
+    objects = render(lab, LEAST, "--set", ",".join(settings))
+    for name, text in objects["ConfigMap", "llm"]["data"].items():
+        (tmp_path / name).write_text(text)
+        result = run_stserve("--config", tmp_path / name, "--device", "cpu", "--check")
+        assert result.returncode == 0, result.stderr
+        read = json.loads(result.stdout)
+        assert (read["cache"]["memory_fraction"], read["slo"]["tpot_ms"]) == (0.8, 12.5)
+        assert (read["shutdown_timeout_s"], read["served_name"]) == (2.5, "3.1")
+        assert read["cache"]["host_gib"] == (0.5 if name == "decode.json" else 0)
 
 
 @pytest.mark.parametrize(

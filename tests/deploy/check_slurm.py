@@ -166,6 +166,7 @@ def test_a_worker_may_span_tasks(submit):
     job = submit("--nodes 2", "2", *flags)
     assert [len(worker["devices"]) for worker in job.wait_for_workers(2)] == [2, 2]
     assert call(FRONT, "POST", "/generate", REQUEST).status == 200
+    assert "workers default to the CPU" in job.log()
 
 
 def test_each_worker_sees_its_nodes_gpus_and_is_told_its_own(submit, tmp_path):
@@ -177,6 +178,7 @@ def test_each_worker_sees_its_nodes_gpus_and_is_told_its_own(submit, tmp_path):
     recorder.chmod(0o755)
     job = submit("--nodes 2 --gpus-per-node 4", "1", env={"STSERVE": str(recorder)})
     job.wait()
+    assert "to the CPU" not in job.log()
     pattern = r"on (\w) sees (\S+): worker --role (\w+) .*--device cuda --devices (\S+)"
     assert sorted(re.findall(pattern, job.log())) == [
         ("a", "0,1,2,3", "decode", "2,3"),

@@ -8,12 +8,15 @@ model: ""
 # cuda, or cpu for a trial without GPUs.
 device: cuda
 gpuResource: nvidia.com/gpu
+# For pods with GPUs, where NVIDIA's container runtime is not the nodes' default: usually nvidia.
+runtimeClassName: ""
 
 # Other keys of stserve's config file (docs/configuration.md), such as {slo: {tpot_ms: 25}}.
 config: {}
 
 # The volume at /models, which holds the hub's cache. With none, each new pod downloads the model
-# again; {persistentVolumeClaim: {claimName: NAME}} shares one copy.
+# again; {persistentVolumeClaim: {claimName: NAME}} shares one copy. On several nodes, the claim must
+# be ReadWriteMany. User 10001 must be able to read it, and to write where it downloads.
 modelVolume: {}
 
 # For every container, in Kubernetes' own form: NCCL's variables, say.

@@ -26,11 +26,30 @@ through a container's arguments, in which Kubernetes would expand $(NAME).
 {{- end }}
 {{- end }}
 
+{{/*
+`helm --set` passes a fraction, such as 0.8, as text. This makes numbers of those in `config`, under
+the keys that hold no text.
+*/}}
+{{- define "stserve.mendFractions" -}}
+{{- $numeric := list "cache" "slo" "limits" "rebalancer" "shutdown_timeout_s" }}
+{{- range $key, $value := .config }}
+  {{- if or $.inside (has $key $numeric) }}
+    {{- if kindIs "map" $value }}
+      {{- include "stserve.mendFractions" (dict "config" $value "inside" true) }}
+    {{- else if regexMatch "^[0-9]*[.][0-9]+$" (toString $value) }}
+      {{- $_ := set $.config $key (float64 $value) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "stserve.sharedConfig" -}}
 {{- include "stserve.checkConfig" (dict "config" .Values.config "where" "config") }}
 {{- $model := required "set model to a hub name, or to a folder under /models" .Values.model }}
 {{- $cluster := dict "secret_file" "/run/secrets/stserve/cluster-secret" }}
-{{- merge (dict "model" $model "cluster" $cluster) (deepCopy .Values.config) | toJson }}
+{{- $config := merge (dict "model" $model "cluster" $cluster) (deepCopy .Values.config) }}
+{{- include "stserve.mendFractions" (dict "config" $config) }}
+{{- toJson $config }}
 {{- end }}
 
 {{- define "stserve.frontConfig" -}}
@@ -49,7 +68,8 @@ through a container's arguments, in which Kubernetes would expand $(NAME).
 
 {{/* Takes the top context as `root`, and `role`. */}}
 {{- define "stserve.workerConfig" -}}
-{{- $own := (get .root.Values .role).config }}
+{{- $own := deepCopy (get .root.Values .role).config }}
+{{- include "stserve.mendFractions" (dict "config" $own) }}
 {{- include "stserve.checkConfig" (dict "config" $own "where" (printf "%s.config" .role)) }}
-{{- mergeOverwrite (include "stserve.sharedConfig" .root | fromJson) (deepCopy $own) | toPrettyJson }}
+{{- mergeOverwrite (include "stserve.sharedConfig" .root | fromJson) $own | toPrettyJson }}
 {{- end }}

@@ -27,6 +27,9 @@ spec:
   terminationGracePeriodSeconds: {{ add (ceil (kindIs "invalid" $drain | ternary 30 $drain)) 15 }}
   automountServiceAccountToken: false
   enableServiceLinks: false
+  {{- if and .gpus $values.runtimeClassName }}
+  runtimeClassName: {{ toJson $values.runtimeClassName }}
+  {{- end }}
   imagePullSecrets: {{ toJson $values.imagePullSecrets }}
   nodeSelector: {{ toJson $own.nodeSelector }}
   tolerations: {{ toJson $own.tolerations }}
