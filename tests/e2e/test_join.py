@@ -292,9 +292,11 @@ def free_address():
 def assert_names_blocks_as_its_front_does(server):
     """The worker names the blocks of an answer, and the front those of the next prompt."""
     prompt = [7] * 8
+    server.stctl("drain", "w0")  # whether a peer's blocks are worth fetching depends on speed
     answer = server.generate(prompt, max_tokens=45, ignore_eos=True)["token_ids"]
     server.wait_idle()
     assert server.generate(prompt + answer, max_tokens=1)["usage"]["cached_tokens"] == 48
+    server.stctl("resume", "w0")
 
 
 def test_workers_wait_for_a_front_and_rejoin_the_next_without_loading(tiny_model, secret, cases):
