@@ -197,7 +197,7 @@ static bool read_flags(st_conversation *conversation, const st_arguments *given,
 }
 
 static st_exit run(const st_invocation *invocation, st_error *error) {
-    chat c = {.conversation = {&invocation->client, invocation->json},
+    chat c = {.conversation = {.client = &invocation->client, .json = invocation->json},
               .typed = isatty(STDIN_FILENO)};
     c.edits = c.typed && st_output_is_screen(stderr);
     st_exit outcome = ST_EXIT_USAGE;
