@@ -20,6 +20,7 @@ enum {
     TRIAL_STEPS = 16, /* unless they outlast its time */
     STAIRS = 12,      /* tiles whose edges are each timed; from there on, sizes grow by shares */
     WIDE_TILE = 64,   /* a narrower one makes no stair worth timing on both sides */
+    RAGGED_TILES = 4, /* narrow ones within which every count of decode rows is timed */
     LONG_CONTEXT = 2048,
     USUAL_DECODING = 96,
     MOST_DECODE_TOKENS = 1 << 18,
@@ -164,13 +165,28 @@ static bool measure_decode_rows(profiler *p, uint32_t rows) {
            measure(p, (trial){.decoding = rows, .context = context / 4});
 }
 
+/* A narrow tile that is partly filled can take longer than a full one. Prefill is cut to whole
+ * tiles, but decode has as many rows as there are sequences, so the edges alone would flatter it.
+ */
+static bool measure_between(profiler *p, uint32_t below, uint32_t above) {
+    for (uint32_t rows = above - 1; rows > below; rows--) {
+        bool wanted =
+            rows < RAGGED_TILES * p->rank->tile_rows || rows == above - 1 || rows == below + 1;
+        if (wanted && !measure(p, (trial){.decoding = rows, .context = p->long_context / 4}))
+            return false;
+    }
+    return true;
+}
+
 static bool measure_decode(profiler *p) {
     uint32_t tile = p->rank->tile_rows, most = p->rank->spec.max_sequences;
     for (uint32_t rows = most; rows > 0;) {
         bool stair = tile >= WIDE_TILE && rows % tile == 0 && rows <= 2 * tile && rows < most;
-        if ((stair && !measure_decode_rows(p, rows + 1)) || !measure_decode_rows(p, rows))
+        uint32_t next = fewer_rows(rows, rows > 4 * tile ? 2 * tile : tile);
+        if ((stair && !measure_decode_rows(p, rows + 1)) || !measure_decode_rows(p, rows) ||
+            (tile < WIDE_TILE && !measure_between(p, next, rows)))
             return false;
-        rows = fewer_rows(rows, rows > 4 * tile ? 2 * tile : tile);
+        rows = next;
     }
     return true;
 }

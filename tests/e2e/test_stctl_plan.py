@@ -182,7 +182,7 @@ def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_mode
     assert written.returncode == 0, written.stderr
     steps = json.loads(written.stdout)["steps"]
     assert {step["rows"] for step in steps if step["prefill_pairs"]} == {2, 4, 8, 16}
-    assert {step["rows"] for step in steps if not step["prefill_pairs"]} == {1, 2, 4}
+    assert {step["rows"] for step in steps if not step["prefill_pairs"]} == {1, 2, 3, 4}
     (tmp_path / "profile.json").write_text(written.stdout)
     flags = f"--model {tiny_model} --profile {tmp_path}/profile.json --gpus 2 --requests 20 "
     flags += "--prompt-tokens 20 --output-tokens 4 --ttft-ms 60000 --tpot-ms 60000 "
