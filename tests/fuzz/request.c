@@ -4,6 +4,7 @@
  *
  * Lengths are hard for a fuzzer to keep true, so an input that starts with "/" is a path, a line
  * break and a body, and gets a head. */
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -204,7 +205,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     st_buf input = {0};
     frame_input((st_str){(const char *)data, size}, &input);
     int client = socket(AF_INET, SOCK_STREAM, 0);
-    ST_ASSERT(connect(client, (struct sockaddr *)&address, sizeof address) == 0);
+    /* libFuzzer's alarm may interrupt the call, but not the connection. */
+    ST_ASSERT(connect(client, (struct sockaddr *)&address, sizeof address) == 0 || errno == EINTR);
     setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     uv_run(&loop, UV_RUN_NOWAIT);
     size_t cut = st_random_bits(size, 0) % (input.length + 1);
