@@ -59,7 +59,7 @@ C_OPTIONS := -std=c11 -D_GNU_SOURCE -I. -isystem $(DEPS)/include -pthread -ffp-c
 WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
     $(if $(filter 1,$(WERROR)),-Werror)
 # gcc 11 takes some designated initializers for incomplete positional ones.
-WARNINGS += $(if $(filter 11 11.%,$(shell $(CC) -dumpversion)),-Wno-missing-field-initializers)
+WARNINGS += $(if $(filter 11 11.%,$(shell ($(CC) -dumpversion) 2>/dev/null)),-Wno-missing-field-initializers)
 COMPILE = $(CC) $(C_OPTIONS) $(WARNINGS) $(SANITIZE) $(CPPFLAGS) $(CFLAGS)
 # The old kind of rpath also serves the libraries' own needs, which `make bundle` relies on.
 LINK = $(CC) -pthread $(SANITIZE) $(LDFLAGS) -Wl,--as-needed,--disable-new-dtags,-rpath,'$$ORIGIN/lib'

@@ -106,8 +106,8 @@ def run_stserve(*args, env=None, **options):
     return _run(STSERVE, args, env, **options)
 
 
-def run_stctl(*args, env=None, **options):
-    return _run(STCTL, args, env, **options)
+def run_stctl(*args, env=None, program=STCTL, **options):
+    return _run(program, args, env, **options)
 
 
 @dataclass

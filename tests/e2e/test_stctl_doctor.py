@@ -1,13 +1,15 @@
 """stctl doctor: on this machine, against mock NVIDIA libraries, and on a GPU if there is one."""
 
 import json
+import re
 import resource
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import STSERVE, run_stctl, run_stserve
+from harness import STCTL, STSERVE, run_stctl, run_stserve
 
 
 def examine(*flags, env=None, **options):
@@ -29,9 +31,18 @@ def library(tmp_path_factory):
     return built
 
 
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory):
+    """A copy of stctl, away from its build's links to the real libraries, and where its own are."""
+    needed = subprocess.check_output(["ldd", STCTL], text=True)
+    folders = dict.fromkeys(re.findall(r"=> (/.*)/[^/]+ \(", needed))
+    return shutil.copy(STCTL, tmp_path_factory.mktemp("moved")), folders
+
+
 @pytest.fixture
-def mocked(library, tmp_path):
-    """Gives doctor's flags and environment for a build, and libraries that behave as told."""
+def mocked(library, moved, tmp_path):
+    """Gives doctor's flags and options for a build, and libraries that behave as told."""
+    stctl, folders = moved
 
     def prepare(cuda="12.4", architectures=(80, 90), broken=None, **settings):
         for name in ("libcuda.so.1", "libcublasLt.so.12", "libnccl.so.2"):
@@ -42,14 +53,15 @@ def mocked(library, tmp_path):
         program.write_text(f"#!/bin/sh\necho '{json.dumps(info)}'\n")
         program.chmod(0o755)
         env = {f"MOCK_{name.upper()}": str(value) for name, value in settings.items()}
-        return ["--stserve", program], env | {"LD_LIBRARY_PATH": str(tmp_path)}
+        env["LD_LIBRARY_PATH"] = ":".join([str(tmp_path), *folders])
+        return ["--stserve", program], {"env": env, "program": stctl}
 
     return prepare
 
 
 def test_a_sound_machine_passes_with_what_was_found(mocked):
-    flags, env = mocked()
-    checks = examine(*flags, "--device=cuda", env=env)
+    flags, options = mocked()
+    checks = examine(*flags, "--device=cuda", **options)
     for name, words in {
         "stserve": "built with CUDA 12.4 for sm_80 sm_90",
         "driver": "CUDA 12.4",
@@ -61,7 +73,7 @@ def test_a_sound_machine_passes_with_what_was_found(mocked):
         assert checks[name]["status"] == "ok"
         assert words in checks[name]["detail"]
     assert "/dev/shm" in checks["shared-memory"]["detail"]
-    text = run_stctl("doctor", *flags, env=env).stdout
+    text = run_stctl("doctor", *flags, **options).stdout
     assert "Mock\\x1b[2J 0" in text
     assert "\x1b" not in text
 
@@ -92,24 +104,24 @@ def test_a_sound_machine_passes_with_what_was_found(mocked):
     ],
 )
 def test_each_fault_is_named_with_its_remedy(mocked, settings, name, status, words):
-    flags, env = mocked(**settings)
-    check = examine(*flags, env=env)[name]
+    flags, options = mocked(**settings)
+    check = examine(*flags, **options)[name]
     assert check["status"] == status
     assert words in f"{check['detail']} {check['remedy']}"
 
 
 def test_a_driver_that_hangs_is_reported_and_the_host_still_checked(mocked):
-    flags, env = mocked(hangs=1)
-    checks = examine(*flags, "--timeout-s=1", env=env)
+    flags, options = mocked(hangs=1)
+    checks = examine(*flags, "--timeout-s=1", **options)
     assert "hung" in checks["driver"]["detail"]
     assert "memory" in checks
 
 
 def test_no_driver_fails_only_where_a_gpu_is_asked_for(mocked):
-    flags, env = mocked(broken="libcuda.so.1")
-    assert examine(*flags, env=env)["driver"]["status"] in ("skipped", "warning")
-    assert examine(*flags, "--device=cuda", env=env)["driver"]["status"] == "failed"
-    assert "driver" not in examine(*flags, "--device=cpu", env=env)
+    flags, options = mocked(broken="libcuda.so.1")
+    assert examine(*flags, **options)["driver"]["status"] in ("skipped", "warning")
+    assert examine(*flags, "--device=cuda", **options)["driver"]["status"] == "failed"
+    assert "driver" not in examine(*flags, "--device=cpu", **options)
 
 
 def test_the_hosts_limits_are_those_that_were_set(tmp_path):
