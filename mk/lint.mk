@@ -19,9 +19,13 @@ lint-all: lint-format lint-includes lint-shell lint-python lint-web \
     $(patsubst %,$(BUILD)/obj/%.o,$(basename $(COMPILED_FILES))) \
     $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(COMPILED_FILES)))
 
+# How far the analyzer follows one function's paths. This is its own default.
+ANALYZER_NODES ?= 225000
+
 # The object stands for the source and every header that it includes.
 $(BUILD)/tidy/%.ok: $(BUILD)/obj/%.o .clang-tidy | $(DEPS)/lint.ok
-	$(call say,clang-tidy,$*.c) clang-tidy --quiet $*.c -- $(C_OPTIONS) -fno-caret-diagnostics
+	$(call say,clang-tidy,$*.c) clang-tidy --quiet $*.c -- $(C_OPTIONS) -fno-caret-diagnostics \
+	    -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 	@mkdir -p $(@D) && touch $@
 
 lint-format: | $(DEPS)/lint.ok

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/version.h"
 #include "stctl/command.h"
 #include "stctl/interrupt.h"
@@ -131,6 +132,7 @@ static st_exit run(int argc, char **argv, st_error *error) {
 
 int main(int argc, char **argv) {
     st_error error = {0};
+    st_log_set_source("stctl");
     st_exit outcome = run(argc, argv, &error);
     if (outcome == ST_EXIT_OK && !st_output_flush(&error))
         outcome = ST_EXIT_FAILED;
