@@ -8,7 +8,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 $(foreach folder,$(FOLDERS),$(call objects,tests/$(folder))): | $(DEPS)/test.ok
 
 $(SUITES): $(BUILD)/tests/%: $$(call objects,tests/$$*) $$(call archives,$$(USES_$$*)) \
-    $(BUILD)/flags/tests/%.members
+    $(BUILD)/obj/tests/fork_guard.o $(BUILD)/flags/tests/%.members
 	@mkdir -p $(@D)
 	$(call say,link,$@) $(LINK) -o $@ $(filter %.o %.a,$^) -lcriterion $(LIBS)
 
