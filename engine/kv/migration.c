@@ -257,7 +257,7 @@ void st_migration_speak(st_migration *migration) {
 }
 
 float st_migration_throughput(const st_migration *migration) {
-    return (float)st_transfer_rate_pages_per_s(&migration->shared.received);
+    return (float)st_transfer_rate_pages_per_s(&migration->shared.received, st_clock_monotonic_s());
 }
 
 static void free_link(peer_link *link) {

@@ -127,7 +127,7 @@ void st_kv_protocol_advance(st_kv_protocol *protocol, uint64_t ended) {
         double now_s = st_clock_monotonic_s();
         if (transfer->kind != ST_TRANSFER_SEND)
             st_transfer_rate_observe(&protocol->context->received, transfer->answer.pages,
-                                     now_s - protocol->moving_since_s);
+                                     protocol->moving_since_s, now_s);
         protocol->moving_since_s = now_s;
         end_arrived(protocol, transfer);
     }
