@@ -21,7 +21,7 @@ static uint32_t bits_of(float value) {
     return bits;
 }
 
-/* Rounds to nearest, ties to even. The magnitude is at most 448. */
+/* Rounds to nearest, ties to even. The magnitude rounds to at most 448. */
 static uint8_t e4m3_code(float value) {
     uint32_t sign = bits_of(value) >> 24 & 0x80, bits = bits_of(fabsf(value));
     if (fabsf(value) < 0x1p-6F) /* Subnormal codes count steps of 2^-9, as floats do from 2^14. */
@@ -36,9 +36,9 @@ static uint8_t quantize(uint8_t *codes, const float *row, uint32_t width, st_kv_
     for (uint32_t i = 0; i < width; i++)
         largest = ST_MAX(largest, bits_of(fabsf(row[i] * inverse)));
     uint32_t exponent = st_kv_exponent(scale, largest);
-    float power = ldexpf(1, 127 - (int)exponent);
+    inverse *= st_kv_inverse_scale(exponent);
     for (uint32_t i = 0; i < width; i++)
-        codes[i] = exponent == ST_KV_NAN_EXPONENT ? 0 : e4m3_code(row[i] * inverse * power);
+        codes[i] = exponent == ST_KV_NAN_EXPONENT ? 0 : e4m3_code(row[i] * inverse);
     return (uint8_t)exponent;
 }
 

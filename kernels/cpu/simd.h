@@ -8,6 +8,7 @@
 #include <stdbool.h>
 
 #include "base/activation.h"
+#include "base/kv_dtype.h"
 #include "base/memory.h"
 #include "base/weight.h"
 

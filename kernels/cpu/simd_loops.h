@@ -122,7 +122,11 @@ TARGET void widen_kv(float *to, size_t to_stride, const uint8_t *codes, const ui
                      float factor, uint32_t rows, uint32_t width) {
     for (size_t row = 0; row < rows; row++, to += to_stride, codes += width) {
         /* The exponent of NaN gives infinity here, and its codes are 0. */
-        floats scale = (floats)((words){0} + ((uint32_t)exponents[2 * row] << 23)) * (256 * factor);
+        uint32_t exponent = exponents[2 * row];
+        uint32_t bits = exponent > ST_KV_MOST_EXPONENT
+                            ? 0xFFU << 23
+                            : (exponent + 4 * (127 + ST_KV_LEAST_POWER)) << 21;
+        floats scale = (floats)((words){0} + bits) * (256 * factor);
         __builtin_prefetch(codes + 4 * PREFETCH_ELEMENTS);
         size_t i = 0;
         for (; i + LANES <= width; i += LANES)

@@ -290,7 +290,7 @@ double reference_e4m3(uint8_t code) {
 
 double reference_kv_scale(uint8_t exponent, float checkpoint_scale) {
     double factor = checkpoint_scale > 0 ? checkpoint_scale / exp2f(logbf(checkpoint_scale)) : 1;
-    return exponent == 0xFF ? NAN : factor * exp2(exponent - 127);
+    return exponent == 0xFF ? NAN : ldexp(factor * (4 + exponent % 4), exponent / 4 - 22);
 }
 
 static void load_codes(double *to, const uint8_t *pair, const st_kv_cache *cache, size_t token,

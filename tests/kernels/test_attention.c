@@ -138,7 +138,7 @@ typedef struct {
 /* Any finite code, with most in the top four binades, and a scale that differs between tokens. */
 static void fill_codes(rig *r, uint8_t *codes, uint8_t *exponent, uint32_t dim, float spread,
                        bool positive) {
-    *exponent = (uint8_t)(127 - 9 + ilogbf(spread) - (int)rig_below(r, 3));
+    *exponent = (uint8_t)(4 * (20 - 9 + ilogbf(spread)) - (int)rig_below(r, 9));
     for (uint32_t i = 0; i < dim; i++) {
         uint32_t bits = rig_below(r, 1 << 20), magnitude = (bits >> 4) % (bits & 14 ? 32 : 127);
         codes[i] = (uint8_t)((positive ? 0 : bits << 7) | (0x7E - magnitude));

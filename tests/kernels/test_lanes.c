@@ -113,7 +113,7 @@ static void fill_token(rig *r, kv_pool *pool, uint32_t page, uint32_t token) {
             mirror_randomize(r, &pool->memory, row / 2, layout->head_dim, 1);
             continue;
         }
-        bytes[pair + st_kv_exponent_offset(layout, i % 2, token)] = 127 - 9;
+        bytes[pair + st_kv_exponent_offset(layout, i % 2, token)] = 4 * (20 - 9);
         for (uint32_t dim = 0; dim < layout->head_dim; dim++)
             bytes[row + dim] = st_e4m3_code(ST_E4M3_MAX * rig_signed(r));
     }

@@ -125,7 +125,8 @@ def expect_tiny(name, folder):
 
 def expect_fp8_cache(folder, name, base, scale):
     """The errors of a simulated FP8 cache, on the tokens of the model's own file, and the widest
-    margin at which it prefers another token."""
+    margin at which it prefers another token. That happens only a few times in a run, so the margin
+    is sought over eight runs, whose scales differ enough to round every value afresh."""
     folder = cases.make_case(folder, base)
     replies = [line["token_ids"] for line in cases.read_expected(base)[1:]]
     sequences = list(zip(cases.tiny_prompts(base), replies, strict=True))
@@ -135,13 +136,13 @@ def expect_fp8_cache(folder, name, base, scale):
     model = reference.load(folder, "fp16" if saved_as == "float16" else "bf16")
     with reference.Fp8Cache(scale) as cache:
         errors = own_errors(model, sequences, truths, contextlib.nullcontext())
-        scores = [reference.score(model, [sequence]) for sequence in sequences]
     assert cache.calls > 0
-    overturned = [
-        margin
-        for score, truth in zip(scores, truths, strict=True)
-        for margin in rounded((truth.best - truth.second)[score.best > score.logprobs])
-    ]
+    overturned = []
+    for run in range(8):
+        with reference.Fp8Cache((scale or 2**-20) * (1 + run / 37)):
+            for sequence, truth in zip(sequences, truths, strict=True):
+                score = reference.score(model, [sequence])
+                overturned += rounded((truth.best - truth.second)[score.best > score.logprobs])
     return {"name": name, **errors, "overturned": max(overturned)}
 
 

@@ -125,7 +125,8 @@ def fp8_activations(model):
 
 class Fp8Cache(torch.overrides.TorchFunctionMode):
     """A context in which attention's keys and values are rounded to FP8. Each token's head has the
-    checkpoint's scale, doubled until it clips nothing, or else the least such power of two."""
+    checkpoint's scale if that clips nothing. Otherwise it has the multiple of it, by a power of two
+    and 1, 1.25, 1.5 or 1.75, that rounds its largest element best."""
 
     def __init__(self, checkpoint_scale):
         super().__init__()
@@ -133,8 +134,12 @@ class Fp8Cache(torch.overrides.TorchFunctionMode):
         self.calls = 0
 
     def _rounded(self, x):
-        doublings = (x.float().abs().amax(-1, keepdim=True) / (448 * self.least)).log2().ceil()
-        scale = self.least * doublings.clamp(min=0).exp2()
+        largest = x.float().abs().amax(-1, keepdim=True)
+        bases = self.least * torch.tensor([1, 1.25, 1.5, 1.75], device=x.device)
+        scales = bases * (largest / (448 * bases)).log2().ceil().clamp(min=0).exp2()
+        off = ((largest / scales).to(torch.float8_e4m3fn).float() * scales - largest).abs()
+        scale = scales.gather(-1, off.argmin(-1, keepdim=True))
+        scale = scale.where(largest > 448 * self.least, self.least)
         return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

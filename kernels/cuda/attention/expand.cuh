@@ -12,10 +12,11 @@ namespace st {
 
 /* One 16-bit factor. The exponent of NaN gives infinity, and its codes are 0. */
 template <st_dtype TYPE> __device__ inline uint32_t expansion_factor(uint32_t exponent) {
+    constexpr int POWER = ST_KV_LEAST_POWER - expansion_shift(TYPE);
     if constexpr (TYPE == ST_DTYPE_BF16)
-        return min(exponent + 120 - expansion_shift(TYPE), 255U) << 7;
+        return min(exponent + 4 * (127 + 120 + POWER), 4 * 255U) << 5;
     else
-        return min(exponent - (127 - 15) + 8 - expansion_shift(TYPE), 31U) << 10;
+        return min(exponent + 4 * (15 + 8 + POWER), 4 * 31U) << 8;
 }
 
 constexpr uint32_t BOTH_HALVES = 0x10001;

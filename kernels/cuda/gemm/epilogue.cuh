@@ -123,7 +123,7 @@ __device__ inline void store_head(const Epilogue &epilogue, const Head &head, in
         largest = max(largest, __shfl_xor_sync(group, largest, mask));
     uint32_t exponent = st_kv_exponent({1, least}, largest);
     bool finite = exponent != ST_KV_NAN_EXPONENT;
-    inverse *= __uint_as_float((254 - exponent) << 23);
+    inverse *= st_kv_inverse_scale(exponent);
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         if (real)
