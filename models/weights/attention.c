@@ -73,6 +73,9 @@ st_attention_weights st_bind_attention(st_binder *b, const st_layer *layer, cons
     st_linear_join(b, (st_weight *[]){&own.query.weight, &own.key.weight, &own.value.weight}, 3);
     if (layer->attention.head_norms) {
         own.query_norm = st_bind_gain(b, names->query_norm, dim);
+        if (!own.query_norm.data) /* a dummy's scores are to have a deviation of 1 */
+            own.query_norm = st_vector_rescaled(
+                b, own.query_norm, 1 / (layer->attention.scale * sqrtf((float)dim)), 0);
         own.key_norm = st_bind_gain(b, names->key_norm, dim);
     }
     if (layer->attention.value_norm)

@@ -55,7 +55,7 @@ def parse_arguments():
     add("--long", nargs="*", type=int, default=[2100, 3333], help="lengths of long prompts")
     add("--tokens", type=int, default=32, help="the fewest new tokens in a request")
     add("--pair", action="store_true", help="use a prefill and a decode worker")
-    add("--random-layers", type=int, metavar="N", help="use N random layers of the folder's shape")
+    add("--random-layers", type=int, metavar="N", help="N random layers, of each kind in turn")
     add("--quantization", choices=["fp8"], help="have the server quantise the weights")
     add("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -71,14 +71,37 @@ def text_config(folder):
     return outer | config.get("text_config", config)
 
 
+def random_values(skeleton, name, parameter, device):
+    """Attention and the output are sharp enough for a mistake to show. They are no sharper, or
+    rounding alone would change which keys are read, and hide it."""
+    family, values = skeleton.config.model_type, torch.empty(parameter.shape, device=device)
+    if "norm" in name or name.endswith(("scale", "scalar")):
+        values.uniform_(0.5, 1.5)
+        if family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name:
+            values -= 1  # these norms add 1 to their gains
+        elif family.startswith("gemma4") and "q_norm" in name:
+            values *= 2 / len(values) ** 0.5  # its attention has no scale of its own
+        elif name.endswith("router.scale"):
+            values *= len(values) ** 0.5
+        return values
+    if name.endswith("dt_bias"):
+        return values.uniform_(-6, 0)  # so that heads remember from two tokens to hundreds
+    if name.endswith(("bias", "sinks")):
+        return values.normal_(0, 0.3)
+    gain = 2 if any(part in name for part in ["q_proj", "embed", "lm_head"]) else 1
+    return values.normal_(
+        0, gain / parameter.shape[reference.input_axis(skeleton, parameter)] ** 0.5
+    )
+
+
 def make_random_model(shape, folder, options):
-    """As in the tiny model, attention and the output are sharp enough for a mistake to show."""
     config = text_config(shape)
     config["num_hidden_layers"] = options.random_layers
     config.pop("quantization_config", None)
     config["tie_word_embeddings"] = False  # or Gemma would be certain of the token that it has read
     if config.get("layer_types"):
-        config["layer_types"] = config["layer_types"][: options.random_layers]
+        kinds = itertools.cycle(dict.fromkeys(config["layer_types"]))
+        config["layer_types"] = list(itertools.islice(kinds, options.random_layers))
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copyfile(shape / "tokenizer.json", folder / "tokenizer.json")
     with torch.device("meta"):
@@ -89,15 +112,7 @@ def make_random_model(shape, folder, options):
     tensors = {}
     scalars = [item for item in skeleton.named_buffers() if item[0].endswith("layer_scalar")]
     for name, parameter in [*skeleton.named_parameters(), *scalars]:
-        values = torch.empty(parameter.shape, device=options.device)
-        if "norm" in name or name.endswith(("scale", "scalar")):
-            values.uniform_(0.5, 1.5)
-        elif name.endswith(("bias", "sinks")):
-            values.normal_(0, 0.3)
-        else:
-            gain = 2 if any(part in name for part in ["q_proj", "embed", "lm_head"]) else 1
-            inputs = parameter.shape[reference.input_axis(skeleton, parameter)]
-            values.normal_(0, gain / inputs**0.5)
+        values = random_values(skeleton, name, parameter, options.device)
         tensors[name] = values.to(reference.DTYPES[own_dtype(config)]).cpu()
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -154,9 +169,21 @@ def generate_together(server, requests):
     return replies
 
 
+def blocks_of_a_state(config):
+    """About how many KV blocks are as large as a sequence's recurrent state."""
+    kinds = config.get("layer_types") or []
+    if "linear_attention" not in kinds:
+        return 0
+    state = config["linear_num_value_heads"] * config["linear_key_head_dim"] ** 2
+    block = BLOCK_TOKENS * config["num_key_value_heads"] * config["head_dim"]
+    return kinds.count("linear_attention") * state // (kinds.count("full_attention") * block) + 4
+
+
 def generate(folder, tier, dtype, works, options):
+    states = 2 * blocks_of_a_state(text_config(folder))
+
     def blocks(request):
-        return (len(request["prompt"]) + request["max_tokens"]) // BLOCK_TOKENS + 2
+        return (len(request["prompt"]) + request["max_tokens"]) // BLOCK_TOKENS + 2 + states
 
     pool = max(sum(map(blocks, requests)) for _, _, requests in works)
     config = server_config(tier, ["prefill", "decode"] if options.pair else ["both"], pool)
