@@ -10,6 +10,7 @@ namespace st::recurrent {
 
 constexpr int DIM = ST_RECURRENT_DIM, TAPS = ST_RECURRENT_TAPS, HISTORY = TAPS - 1;
 constexpr int TENTATIVE = ST_MOST_TENTATIVE_ROWS, VECTOR_WORDS = DIM / 2;
+constexpr int INPUT_ROWS = HISTORY + TENTATIVE; /* in a tail */
 
 /* A key head's vectors are its query, its key, and a value for each *member* of its group. */
 constexpr uint32_t QUERY = 0, KEY = 1, VALUE = 2;
@@ -53,10 +54,14 @@ __device__ inline float4 activate_vector(float4 sum, uint32_t vector) {
     return v * rsqrtf(vector == QUERY ? length_squared * DIM : length_squared);
 }
 
-__device__ inline uint2 load_output_gate(const Recurrence &r, size_t row, uint32_t value_head) {
+/* A lane's part of the raw vector at `index` in a projected row. */
+__device__ inline uint2 load_projected(const Recurrence &r, size_t row, uint32_t index) {
     return *reinterpret_cast<const uint2 *>(
-        r.projected + row * st_recurrent_projected_width(r.shape) +
-        (convolved_vectors(r) + value_head) * DIM + lane_index() * 4);
+        r.projected + row * st_recurrent_projected_width(r.shape) + index * DIM + lane_index() * 4);
+}
+
+__device__ inline uint2 load_output_gate(const Recurrence &r, size_t row, uint32_t value_head) {
+    return load_projected(r, row, convolved_vectors(r) + value_head);
 }
 
 __device__ inline uint16_t *output(const Recurrence &r, size_t row, uint32_t value_head) {
@@ -72,18 +77,38 @@ __device__ inline void store_output(const Recurrence &r, size_t row, uint32_t va
                  read * factor * gains * silu(unpack4<TYPE>(gate)));
 }
 
-/* `pages` is one of a sequence's lists. */
+/* In bytes from the pool's start. `pages` is one of a sequence's lists. */
+__device__ inline uint64_t state_offset(const Recurrence &r, uint32_t pages, uint32_t key_head,
+                                        uint32_t row) {
+    const uint32_t *list = reinterpret_cast<const uint32_t *>(r.sequences) + pages;
+    return st_recurrent_row_offset(&r.states, list, r.place, key_head, row);
+}
+
 __device__ inline float *state_row(const Recurrence &r, uint32_t pages, uint32_t key_head,
                                    uint32_t row) {
-    const uint32_t *list = reinterpret_cast<const uint32_t *>(r.sequences) + pages;
-    return reinterpret_cast<float *>(
-        static_cast<char *>(r.states.data) +
-        st_recurrent_row_offset(&r.states, list, r.place, key_head, row));
+    return reinterpret_cast<float *>(static_cast<char *>(r.states.data) +
+                                     state_offset(r, pages, key_head, row));
+}
+
+/* What turns a value head's a into its decay. */
+struct Decay {
+    float time_bias, rate;
+};
+
+__device__ inline Decay load_decay(const Recurrence &r, uint32_t value_head) {
+    return {r.layer.time_biases[value_head], r.layer.rates[value_head]};
 }
 
 struct Gates {
     float strength, log_decay; /* the second in base 2 */
 };
+
+__device__ inline Gates gates_of(float b, float a, Decay of_head) {
+    constexpr float MOST_DECAY = 150; /* which leaves nothing, but keeps differences finite */
+    a += of_head.time_bias;
+    float decay = of_head.rate * (a > 20 ? a : log1pf(expf(a)));
+    return {sigmoid(b), decay > MOST_DECAY ? -MOST_DECAY : -decay};
+}
 
 /* One key head of one sequence. Tokens are counted as in kernels/tiling/states.h.
  *
@@ -112,11 +137,8 @@ struct KeyHead {
 
     /* For a token from `-stored` on. */
     __device__ Gates gates(int token, uint32_t member) const {
-        constexpr float MOST_DECAY = 150; /* which leaves nothing, but keeps differences finite */
-        float b = raw_gate(token, member), a = raw_gate(token, group + member);
-        a += r.layer.time_biases[head * group + member];
-        float decay = r.layer.rates[head * group + member] * (a > 20 ? a : log1pf(expf(a)));
-        return {sigmoid(b), decay > MOST_DECAY ? -MOST_DECAY : -decay};
+        return gates_of(raw_gate(token, member), raw_gate(token, group + member),
+                        load_decay(r, head * group + member));
     }
 
     /* For a whole block, once no thread of any block has yet to read the tail that came before. A
@@ -138,8 +160,6 @@ struct KeyHead {
     }
 
   private:
-    static constexpr int INPUT_ROWS = HISTORY + TENTATIVE;
-
     __device__ uint32_t *tail(uint32_t pages, uint32_t word) const {
         return reinterpret_cast<uint32_t *>(state_row(r, pages, head, group * DIM + word / DIM)) +
                word % DIM;
