@@ -29,6 +29,8 @@ static const mixture_case PLAIN[] = {
     {"all rows choose one", 128, {4, 1, 64, 0}, 0, 4, .favour = 20},
     {"some held", 64, {12, 3, 72, 0}, 5, 3, .like_gpt_oss = true},
     {"gated shared expert", 128, {6, 6, 24, 88}, 0, 6, .dummy = true, .shared_gate = true},
+    {"shared expert like the others", 64, {20, 8, 48, 48}, 0, 20, .shared_gate = true},
+    {"the same, ungated and with biases", 64, {6, 2, 72, 72}, 1, 3, .like_gpt_oss = true},
     {"shared expert", 64, {4, 2, 64, 32}, 2, 2, .of_all = true},
 };
 
@@ -112,7 +114,8 @@ static void describe(mixture *m) {
     if (c->like_gemma) {
         m->spec.gate = ST_GATE_GELU_TANH;
         m->spec.router_norm = random_tensor(m, 1, c->hidden, 0, 2);
-        m->spec.expert_scales = random_tensor(m, 1, c->shape.count, 1, 0.5F);
+        // None is above 1, since check_rows derives its bound from the size of the output.
+        m->spec.expert_scales = random_tensor(m, 1, c->shape.count, 0.75F, 0.25F);
     }
     if (c->shape.shared_width > 0)
         m->spec.shared = random_expert(m, c->shape.shared_width);
@@ -195,10 +198,11 @@ static void check_rows(mixture *m, uint32_t rows) {
         before[d] = r->devices[d]->kernels->experts->usage(r->devices[d], m->on[d]);
     // Rounding to FP8 adds 2.7% of noise at the gate, the up projection and the down projection.
     // Six standard deviations of their sum are 0.3 of the RMS of the layer's output, which is below
-    // 0.4.
+    // 0.4. A shared expert adds an output whose RMS is 0.6.
+    float rms = hypotf(0.4F, m->shape->shape.shared_width > 0 ? 0.6F : 0);
     tolerance allowed = ALLOWED;
     if (may_use_fp8_cores(r, m->shape->form, rows))
-        allowed.noise = 0.12F / (r->dtype == ST_DTYPE_BF16 ? 0x1p-8F : 0x1p-11F);
+        allowed.noise = 0.3F * rms / (r->dtype == ST_DTYPE_BF16 ? 0x1p-8F : 0x1p-11F);
     rig_check(r, mix, m, (mirror *[]){NULL}, (mirror *[]){&m->x, NULL}, allowed);
     check_usage(m, before);
     for (uint32_t d = 1; !r->gpu && d < r->count; d++)
@@ -265,6 +269,14 @@ static void experts_large(rig *r) {
          1,
          .form = FORM(FP4, 1, 32, E8M0),
          .like_gpt_oss = true},
+        {"Qwen3.5's widths",
+         2048,
+         {48, 8, 512, 512},
+         0,
+         40,
+         .form = FORM(FP8, 128, 128, FP32),
+         .dummy = true,
+         .shared_gate = true},
         {"Granite's widths", 1024, {32, 8, 512, 0}, 0, 8, .dummy = true},
     };
     check_cases(r, LARGE, ST_COUNT(LARGE), SIZE_MAX);

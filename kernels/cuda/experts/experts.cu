@@ -57,7 +57,7 @@ __global__ __launch_bounds__(THREADS) void gate_pair(ExpertsWorkspace workspace,
 struct Mixture {
     uint16_t *x;
     bool add;
-    uint32_t width, per_token;
+    uint32_t width, pairs_per_row;
     const uint16_t *shared;    /* the shared expert's outputs, or null */
     const float *shared_gates; /* the first row's logit, or null */
     uint32_t logit_width;
@@ -68,15 +68,15 @@ struct Mixture {
 template <st_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void mix_row(Mixture m, ExpertsWorkspace workspace,
                                                    Router router) {
-    constexpr int AT_ONCE = 8;
-    __shared__ uint32_t slots[ST_MAX_EXPERTS_PER_TOKEN];
-    __shared__ float weights[ST_MAX_EXPERTS_PER_TOKEN];
+    constexpr int AT_ONCE = 9, PLACES = ST_ROUND_UP(ST_MAX_EXPERTS_PER_TOKEN, AT_ONCE);
+    __shared__ uint32_t slots[PLACES];
+    __shared__ float weights[PLACES];
     start_next_kernel();
     size_t row = blockIdx.x, column = (blockIdx.y * THREADS + threadIdx.x) * 8;
-    if (threadIdx.x < ST_MAX_EXPERTS_PER_TOKEN) {
+    if (threadIdx.x < PLACES) {
         Choice choice = {NOT_HELD, 0, 0};
-        if (threadIdx.x < m.per_token)
-            choice = workspace.choices[row * m.per_token + threadIdx.x];
+        if (threadIdx.x < m.pairs_per_row)
+            choice = workspace.choices[row * m.pairs_per_row + threadIdx.x];
         bool held = choice.expert != NOT_HELD;
         slots[threadIdx.x] = held ? workspace.starts[choice.expert] + choice.rank : NOT_HELD;
         weights[threadIdx.x] = choice.weight;
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(THREADS) void mix_row(Mixture m, ExpertsWorkspace w
         high = high + unpack4<TYPE>({bits.z, bits.w}) * weight;
     };
     uint4 residual = m.add ? load(m.x, row) : uint4{};
-    for (uint32_t first = 0; first < m.per_token; first += AT_ONCE) {
+    for (uint32_t first = 0; first < m.pairs_per_row; first += AT_ONCE) {
         uint4 outputs[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -114,13 +114,24 @@ __global__ __launch_bounds__(THREADS) void mix_row(Mixture m, ExpertsWorkspace w
                                           pack<TYPE>(high.x, high.y), pack<TYPE>(high.z, high.w)};
 }
 
-RowGroups plan_groups(const st_step *step, const Router &router, uint32_t rows) {
-    uint32_t pairs = rows * ST_MIN(router.per_token, router.held);
+uint32_t choose_tile_rows(const Device *device, const st_experts *experts, uint32_t rows) {
+    if (!device->sm90)
+        return PORTABLE_TILE_ROWS;
     // Routing is uneven, so the busier experts have half as many rows again as the mean.
-    uint32_t busy = rows * router.per_token * 3 / 2 / router.count;
-    uint32_t tile_rows =
-        !step->device->sm90 ? PORTABLE_TILE_ROWS : sm90::coded_tile_rows(ST_MIN(busy, rows));
-    uint32_t most_tiles = ST_MIN(pairs, router.held + (rows > tile_rows ? pairs / tile_rows : 0));
+    uint32_t busy = ST_MIN(rows * experts->router.per_token * 3 / 2 / experts->router.count, rows);
+    if (busy <= LEAST_TILE_ROWS * 3 / 4)
+        return LEAST_TILE_ROWS;
+    // With more rows, mma.sync cannot keep up with 4-bit codes.
+    bool streams = busy <= sm90::STREAM_ROWS && shape_of(experts->gate_up.codes.coding).bits > 4;
+    return streams ? sm90::STREAM_ROWS : sm90::coded_tile_rows(busy);
+}
+
+RowGroups plan_groups(const st_step *step, const st_experts *experts, uint32_t rows) {
+    const Router &router = experts->router;
+    uint32_t pairs = rows * (ST_MIN(router.per_token, router.held) + router.shared);
+    uint32_t tile_rows = choose_tile_rows(step->device, experts, rows);
+    uint32_t most_tiles =
+        ST_MIN(pairs, router.stacked() + (rows > tile_rows ? pairs / tile_rows : 0));
     return {step->experts.tiles, most_tiles, tile_rows, step->experts.sources, true};
 }
 
@@ -143,7 +154,8 @@ void multiply(st_step *step, Epilogue epilogue, const uint16_t *in, const Expert
         RowGroups tight = groups;
         tight.tile_rows = ST_MIN(rows, groups.tile_rows);
         if (!sm90::coded_gemv(device, epilogue, in, {}, stack.codes, pairs, tight))
-            sm90::coded_gemm(device, epilogue, in, stack.codes, pairs, groups);
+            (groups.tile_rows <= sm90::STREAM_ROWS ? sm90::coded_stream : sm90::coded_gemm)(
+                device, epilogue, in, stack.codes, pairs, groups);
         return;
     }
     uint16_t *products = step->experts.products;
@@ -156,7 +168,7 @@ void multiply(st_step *step, Epilogue epilogue, const uint16_t *in, const Expert
 
 void run_routed(st_step *step, const st_experts *experts, uint32_t rows, RowGroups groups) {
     const ExpertsWorkspace &workspace = step->experts;
-    uint32_t pairs = rows * experts->router.per_token;
+    uint32_t pairs = rows * experts->router.pairs_per_row();
     auto reordered = [&](uint16_t *out, const uint16_t *in, const ExpertStack &stack,
                          uint32_t per_token) -> const uint16_t * {
         if (!stack.column_inputs)
@@ -172,8 +184,8 @@ void run_routed(st_step *step, const st_experts *experts, uint32_t rows, RowGrou
     if (experts->gates_apart)
         first.kind = Epilogue::ACTIVATED, first.out = workspace.products;
     second.kind = Epilogue::ACTIVATED, second.out = workspace.outputs;
-    const uint16_t *in =
-        reordered(workspace.outputs, step->normed, experts->gate_up, experts->router.per_token);
+    const uint16_t *in = reordered(workspace.outputs, step->normed, experts->gate_up,
+                                   experts->router.pairs_per_row());
     multiply(step, first, in, experts->gate_up, rows, rows, pairs, groups, in_fp8);
     if (experts->gates_apart)
         launch(step->device, {"gate_pair", pairs, THREADS}, ST_KERNEL_FOR(step->device, gate_pair),
@@ -192,14 +204,15 @@ void run(st_step *step, void *x, const st_experts *experts, bool add, uint32_t r
     const ExpertsWorkspace &workspace = step->experts;
     const Router &router = experts->router;
     Mixture mixture = {static_cast<uint16_t *>(x), add,     experts->norm->inputs,
-                       router.per_token,           nullptr, nullptr,
+                       router.pairs_per_row(),     nullptr, nullptr,
                        experts->logits->features};
-    RowGroups groups = plan_groups(step, router, rows);
+    RowGroups groups = plan_groups(step, experts, rows);
     route(step, mixture.x, experts, rows, groups);
     if (experts->shared_down) {
         project_gated(step, workspace.shared_inner, step->normed, experts->shared_gate_up, rows);
         project(step, workspace.shared_outputs, workspace.shared_inner, experts->shared_down,
                 ST_ACTIVATION_NONE, rows);
+        groups.just_listed = false;
         mixture.shared = workspace.shared_outputs;
         if (mixture.logit_width > router.count)
             mixture.shared_gates = workspace.logits + router.count;

@@ -15,10 +15,20 @@ struct ExpertStack {
 
 struct Router {
     uint32_t count, per_token, first_held, held;
+    /* 1 if the shared expert is stacked after the held ones, and is one more pair of every row. */
+    uint32_t shared;
     st_router_kind kind;
     float *bias;                          /* or null */
     float unscale;                        /* of the router's products */
     st_experts_usage *usage, *host_usage; /* on the device, and a copy that it keeps for the host */
+
+    __host__ __device__ uint32_t stacked() const {
+        return held + shared;
+    }
+
+    __host__ __device__ uint32_t pairs_per_row() const {
+        return per_token + shared;
+    }
 };
 
 extern const st_experts_calls EXPERTS;
@@ -39,5 +49,5 @@ struct st_experts {
     bool gates_apart; /* the gate and the scales are a kernel of their own */
     bool takes_fp8_rows;
     st::ExpertStack gate_up, down;
-    st_matrix *shared_gate_up, *shared_down; /* or null */
+    st_matrix *shared_gate_up, *shared_down; /* of a shared expert that is not stacked; or null */
 };

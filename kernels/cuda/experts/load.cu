@@ -36,11 +36,23 @@ bool load_stack(Device *device, ExpertStack *stack, const std::vector<st_weight>
     return true;
 }
 
+/* A shared expert that is like the others needs no kernels of its own. */
+bool stacks_shared(const st_experts_spec &spec) {
+    auto alike = [](const st_weight &a, const st_weight &b) {
+        return a.rows == b.rows && a.columns == b.columns && st_weight_same_form(&a, &b);
+    };
+    const st_expert_weights &routed = spec.experts[0];
+    return alike(spec.shared.gate, routed.gate) && alike(spec.shared.down, routed.down) &&
+           spec.shared.gate_bias.rows == routed.gate_bias.rows &&
+           spec.per_token < ST_MAX_EXPERTS_PER_TOKEN;
+}
+
 bool load_routed(Device *device, st_experts *experts, const st_experts_spec &spec,
                  st_error *error) {
     std::vector<st_weight> firsts, seconds;
     std::vector<st_tensor> first_biases, second_biases;
-    for (const st_expert_weights *e = spec.experts; e < spec.experts + spec.expert_count; e++) {
+    for (uint32_t i = 0; i < experts->router.stacked(); i++) {
+        const st_expert_weights *e = i < spec.expert_count ? &spec.experts[i] : &spec.shared;
         firsts.insert(firsts.end(), {e->gate, e->up});
         first_biases.insert(first_biases.end(), {e->gate_bias, e->up_bias});
         seconds.push_back(e->down);
@@ -62,6 +74,7 @@ bool load_router(Device *device, st_experts *experts, const st_experts_spec &spe
                        spec.per_token,
                        spec.first_expert,
                        spec.expert_count,
+                       stacks_shared(spec),
                        spec.router_kind,
                        nullptr,
                        1,
@@ -117,7 +130,8 @@ st_experts *experts_create(st_device *base, const st_experts_spec *spec, st_erro
     ST_ASSERT(!experts->gates_apart || !spec->shared.gate.rows);
     device->needs.experts_gate_apart |= experts->gates_apart;
     if (load_router(device, experts, *spec, error) && load_routed(device, experts, *spec, error) &&
-        (!spec->shared.gate.rows || load_shared(device, experts, spec->shared, error)) &&
+        (!spec->shared.gate.rows || experts->router.shared ||
+         load_shared(device, experts, spec->shared, error)) &&
         meet_scratch_needs(device, error))
         return experts;
     experts_free(device, experts);

@@ -101,8 +101,8 @@ __device__ void choose(const Routing &r, uint32_t row, float factor, uint32_t *k
 #pragma unroll 4
     for (uint32_t e = lane; e < router.count; e += WARP)
         keys[e] = key_of(__ldcg(products + e) * factor + (router.bias ? router.bias[e] : 0));
-    if (lane == 0 && r.logit_width > router.count && factor != 1)
-        products[router.count] *= factor;
+    bool has_gate = lane == router.per_token && r.logit_width > router.count;
+    float shared_gate = has_gate ? __ldcg(products + router.count) * factor : 0;
     for (uint32_t turn = 0; turn < router.per_token; turn++) {
         uint32_t best = 0, at = 0;
 #pragma unroll 4
@@ -120,14 +120,19 @@ __device__ void choose(const Routing &r, uint32_t row, float factor, uint32_t *k
     for (uint32_t e = lane; router.kind == ST_ROUTER_SOFTMAX_OF_ALL && e < router.count; e += WARP)
         total += keys[e] ? __expf(value_of(keys[e]) - largest) : 0;
     Choice choice = {NOT_HELD, 0, share / warp_sum(total)};
-    if (lane >= router.per_token)
+    if (has_gate)
+        products[router.count] = shared_gate;
+    if (lane >= router.pairs_per_row())
         return;
-    if (real && own_expert - router.first_held < router.held) {
-        choice.expert = own_expert - router.first_held;
+    bool is_shared = lane == router.per_token;
+    if (is_shared)
+        choice.weight = has_gate ? sigmoid(shared_gate) : 1;
+    if (real && (is_shared || own_expert - router.first_held < router.held)) {
+        choice.expert = is_shared ? router.held : own_expert - router.first_held;
         choice.rank = atomicAdd(counts + choice.expert, 1);
         r.workspace.sources[choice.expert * r.rows + choice.rank] = row;
     }
-    r.workspace.choices[row * router.per_token + lane] = choice;
+    r.workspace.choices[row * router.pairs_per_row() + lane] = choice;
 }
 
 /* For a block: the sum of `value` over the threads before this one, and over all. */
@@ -157,12 +162,12 @@ __device__ void list_tiles(const Routing &r, const uint32_t *counts) {
     auto tiles_in = [](uint64_t sums) {
         return sums >> TILES_AT & ((1 << (EXPERTS_AT - TILES_AT)) - 1);
     };
-    uint32_t each = ST_CEIL_DIV(r.router.held, THREADS), first = threadIdx.x * each;
-    uint32_t end = min(first + each, r.router.held);
+    uint32_t each = ST_CEIL_DIV(r.router.stacked(), THREADS), first = threadIdx.x * each;
+    uint32_t end = min(first + each, r.router.stacked());
     uint64_t own = 0, all;
     for (uint32_t e = first; e < end; e++)
         own += counts[e] + (uint64_t{ST_CEIL_DIV(counts[e], r.tile_rows)} << TILES_AT) +
-               (uint64_t{counts[e] > 0} << EXPERTS_AT);
+               (uint64_t{counts[e] > 0 && e < r.router.held} << EXPERTS_AT);
     uint64_t before = sum_before(own, &all);
     uint32_t slot = static_cast<uint32_t>(before), tile = tiles_in(before);
     for (uint32_t e = first; e < end; slot += counts[e++]) {
@@ -187,15 +192,15 @@ __device__ bool is_last_block(const Routing &r) {
     if (threadIdx.x == 0) {
         uint32_t others = r.choosers - 1;
         __threadfence();
-        last = atomicInc(r.workspace.counts + r.router.count, others) == others;
+        last = atomicInc(r.workspace.counts + r.router.count + 1, others) == others;
         __threadfence();
     }
     return __syncthreads_or(last);
 }
 
-/* Shared memory holds a count for each expert, then each warp's keys. */
+/* Shared memory holds a count for each expert and the shared one, then each warp's keys. */
 __device__ inline uint32_t *keys_in(uint32_t *memory, const Routing &r) {
-    return memory + (1 + threadIdx.x / WARP) * r.router.count;
+    return memory + 1 + (1 + threadIdx.x / WARP) * r.router.count;
 }
 
 /* A warp takes a row. */
@@ -211,7 +216,7 @@ template <st_dtype TYPE> __global__ __launch_bounds__(THREADS) void route_many(R
                r.workspace.counts);
     if (!is_last_block(r))
         return;
-    for (uint32_t e = threadIdx.x; e < r.router.held; e += THREADS)
+    for (uint32_t e = threadIdx.x; e < r.router.stacked(); e += THREADS)
         counts[e] = atomicExch(r.workspace.counts + e, 0);
     __syncthreads();
     list_tiles(r, counts);
@@ -244,7 +249,7 @@ __global__ __launch_bounds__(THREADS) void route_few(Routing r, const uint16_t *
         }
     };
     fetch(0);
-    for (uint32_t e = threadIdx.x; e < r.router.held; e += THREADS)
+    for (uint32_t e = threadIdx.x; e < r.router.stacked(); e += THREADS)
         counts[e] = 0;
     start_next_kernel();
     wait_for_earlier_kernels();
@@ -323,7 +328,7 @@ void route(st_step *step, const uint16_t *x, const st_experts *experts, uint32_t
                        groups.most_tiles,
                        groups.tile_rows};
     Launch shape = {"route", routing.choosers + rows, THREADS,
-                    (1 + WARPS) * experts->router.count * sizeof(uint32_t)};
+                    (1 + (1 + WARPS) * experts->router.count) * sizeof(uint32_t)};
     if (few) {
         launch(device, shape, ST_KERNEL_FOR(device, route_few), routing, experts->logits->weights);
     } else {

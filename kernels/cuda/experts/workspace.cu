@@ -1,7 +1,5 @@
 #include "kernels/cuda/experts/workspace.h"
 
-#include "kernels/cuda/gemm/coded_gemm.h"
-
 namespace st {
 
 bool experts_workspace_create(Device *device, ExpertsWorkspace *w, const st_step_spec &spec,
@@ -9,17 +7,18 @@ bool experts_workspace_create(Device *device, ExpertsWorkspace *w, const st_step
     const st_experts_shape &shape = spec.experts;
     if (shape.count == 0)
         return true;
-    size_t rows = ST_MAX(spec.max_rows, spec.max_outputs), pairs = rows * shape.per_token;
+    size_t rows = ST_MAX(spec.max_rows, spec.max_outputs), stacked = shape.count + 1;
+    size_t pairs = rows * (shape.per_token + (shape.shared_width > 0));
     bool has_products =
         !device->sm90 || device->needs.reordered_experts || device->needs.experts_gate_apart;
     size_t fp8_bytes =
         ST_MAX(rows * ST_ROUND_UP(spec.hidden, 32), pairs * ST_ROUND_UP(shape.width, 32));
     return allocate(device, &w->logits, rows * (shape.count + 1), error) &&
            allocate(device, &w->choices, pairs, error) &&
-           allocate_zeros(device, &w->counts, shape.count + 1, error) &&
-           allocate(device, &w->starts, shape.count, error) &&
-           allocate(device, &w->sources, rows * shape.count, error) &&
-           allocate(device, &w->tiles, shape.count + pairs / PORTABLE_TILE_ROWS, error) &&
+           allocate_zeros(device, &w->counts, 1 + stacked, error) &&
+           allocate(device, &w->starts, stacked, error) &&
+           allocate(device, &w->sources, rows * stacked, error) &&
+           allocate(device, &w->tiles, stacked + pairs / LEAST_TILE_ROWS, error) &&
            allocate_zeros(device, &w->inner, pairs * shape.width, error) &&
            allocate(device, &w->outputs, pairs * spec.hidden, error) &&
            allocate_zeros(device, &w->products, has_products ? 2 * pairs * shape.width : 0,

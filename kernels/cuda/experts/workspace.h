@@ -6,17 +6,17 @@
 
 namespace st {
 
-constexpr uint32_t NOT_HELD = UINT32_MAX;
+constexpr uint32_t NOT_HELD = UINT32_MAX, LEAST_TILE_ROWS = 16;
 
 struct Choice {
-    uint32_t expert; /* among those held, or NOT_HELD */
+    uint32_t expert; /* among those stacked, or NOT_HELD */
     uint32_t rank;   /* among that expert's pairs, in no fixed order */
     float weight;
 };
 
 struct ExpertsWorkspace {
     float *logits;    /* [rows][the router's features] */
-    Choice *choices;  /* [rows][per_token], the largest logit first */
+    Choice *choices;  /* [rows][pairs_per_row], the largest logit first */
     uint32_t *counts; /* each expert's pairs, then the blocks that are done; zero between kernels */
     uint32_t *starts; /* each expert's first slot */
     uint32_t *sources; /* [expert][rows]: the row of each of its pairs */

@@ -20,7 +20,7 @@ namespace st::sm90::coded {
 using namespace few_row;
 
 constexpr int MOST_STAGES = 8;
-constexpr int LEAD = 6; /* how many steps before its last load a block starts the next kernel */
+constexpr uint32_t LEAD = 6;
 constexpr int CODE_BYTES = FEATURES * STEP_BYTES, RING_BYTES = (113 << 10) - 256;
 
 struct Ring {
@@ -61,6 +61,7 @@ struct Problem {
     const void *in;
     uint32_t in_pieces; /* of 16 bytes, in a row of `in` */
     uint32_t rows, box_rows;
+    uint32_t lead; /* how many steps before its last load a block starts the next kernel */
     RowGroups groups;
 };
 
@@ -71,8 +72,14 @@ inline dim3 plan(Device *device, Problem *p, const Epilogue &epilogue, const Cod
                                                        : ST_CEIL_DIV(epilogue.features, FEATURES);
     uint32_t down = groups.most_tiles, steps = ST_CEIL_DIV(codes.row_bytes, STEP_BYTES);
     // More blocks draw memory more evenly, but leave the next kernel fewer places to start in.
-    uint32_t splits = std::min({device->multiprocessors * 3 / 2 / (across * down), steps,
+    uint32_t splits = std::min({device->multiprocessors * 25 / 16 / (across * down), steps,
                                 codes.inputs / least_inputs, uint32_t{MAX_SPLITS}});
+    // A few blocks more than the card holds would be left to run alone. So each is halved, and the
+    // last ones let the next kernel fetch beside them.
+    uint32_t places = 2 * device->multiprocessors;
+    bool overflows = down == 1 && across > places && across <= places * 5 / 4;
+    splits = overflows ? ST_MIN(steps, 2) : splits;
+    p->lead = overflows ? steps : LEAD;
     uint64_t row_elements = codes.row_bytes / sizeof(uint16_t);
     p->codes_map =
         tensor_map(device, codes.data, row_elements, {{codes.features, row_elements, HALF}});
@@ -130,39 +137,46 @@ __device__ inline uint32_t first_feature(const Problem &p, const Share &share, R
     return tile.expert * p.epilogue.features + (half ? share.features[1] : share.features[0]);
 }
 
+/* For one thread. It fills a stage with one step's codes and scales, from each half's first stacked
+ * feature on. */
+__device__ inline void load_codes(const Problem &p, const uint32_t (&features)[2], uint32_t step,
+                                  bool read_again, Layout layout, Shared &shared, uint32_t stage) {
+    const uint32_t scale_bytes = p.codes.scales ? layout.scale_bytes / FEATURES : 0;
+    const uint32_t half_bytes = HALF * scale_bytes >> p.codes.scale_shift;
+    Barrier &full = shared.codes.full[stage];
+    full.arrive_expecting(CODE_BYTES + 2 * half_bytes);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        char *to = shared.memory + stage * CODE_BYTES + half * HALF * STEP_BYTES;
+        if (read_again)
+            load_box(to, full, p.codes_map, step * BOX_COLUMNS, features[half]);
+        else
+            load_box_once(to, full, p.codes_map, step * BOX_COLUMNS, features[half]);
+        size_t row = size_t{step} * p.codes.scale_rows + (features[half] >> p.codes.scale_shift);
+        if (scale_bytes > 0)
+            load_bytes(shared.memory + layout.scales(stage) + half * half_bytes, full,
+                       p.codes.scales + row * scale_bytes, half_bytes);
+    }
+}
+
 /* For one thread. It fills the ring while the kernel before this one still runs. */
 __device__ inline void fetch_codes(const Problem &p, const Share &share, RowTile tile,
                                    Layout layout, Shared &shared) {
     const uint32_t ahead = min(layout.code_stages, share.steps);
-    const uint32_t scale_bytes = p.codes.scales ? layout.scale_bytes / FEATURES : 0;
-    const uint32_t half_bytes = HALF * scale_bytes >> p.codes.scale_shift;
+    const uint32_t features[] = {first_feature(p, share, tile, 0),
+                                 first_feature(p, share, tile, 1)};
     // Other tiles are then likely to read the same codes soon.
-    const bool keep = p.groups.tile_rows == 128 && p.rows > 128;
+    const bool read_again = p.groups.tile_rows == 128 && p.rows > 128;
     RingPlace at;
     auto load = [&](uint32_t step) {
-        Barrier &full = shared.codes.full[at.stage];
-        full.arrive_expecting(CODE_BYTES + 2 * half_bytes);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint32_t feature = first_feature(p, share, tile, half);
-            char *to = shared.memory + at.stage * CODE_BYTES + half * HALF * STEP_BYTES;
-            if (keep)
-                load_box(to, full, p.codes_map, share.column(step), feature);
-            else
-                load_box_once(to, full, p.codes_map, share.column(step), feature);
-            size_t row = size_t{share.first_step + step} * p.codes.scale_rows +
-                         (feature >> p.codes.scale_shift);
-            if (scale_bytes > 0)
-                load_bytes(shared.memory + layout.scales(at.stage) + half * half_bytes, full,
-                           p.codes.scales + row * scale_bytes, half_bytes);
-        }
+        load_codes(p, features, share.first_step + step, read_again, layout, shared, at.stage);
         at.advance(layout.code_stages);
     };
     for (uint32_t step = 0; step < ahead; step++)
         load(step);
     wait_for_earlier_kernels();
     for (uint32_t step = ahead; step < share.steps; step++) {
-        if (step + LEAD >= share.steps)
+        if (step + p.lead >= share.steps)
             start_next_kernel();
         shared.codes.empty[at.stage].wait(at.lap - 1);
         load(step);
@@ -268,12 +282,16 @@ template <st_dtype TYPE, Coding CODING> struct Expander {
     uint4 words;
     GroupScale upper, lower;
 
-    __device__ Expander(const Problem &p, Layout layout, Shared &shared, uint32_t stage)
+    /* A warp's upper features are the block's eight from `first`, and its lower ones are `apart`
+     * further on. */
+    __device__ Expander(const Problem &p, Layout layout, Shared &shared, uint32_t stage,
+                        uint32_t first = threadIdx.x / WARP * 16, uint32_t apart = 8)
         : row(shared_address(shared.memory) + stage * CODE_BYTES +
-              swizzled(threadIdx.x / WARP * 16 + lane_index() % 16, lane_index() / 16 * 16)),
+              swizzled(first + lane_index() % 8 + lane_index() / 8 % 2 * apart,
+                       lane_index() / 16 * 16)),
           scales(reinterpret_cast<uint8_t *>(shared.memory) + layout.scales(stage) +
-                 scale_place(p, own_feature())),
-          has_scales(p.codes.scales), to_lower(scale_place(p, 8)), words{}, upper{}, lower{} {
+                 scale_place(p, first + lane_index() / 4)),
+          has_scales(p.codes.scales), to_lower(scale_place(p, apart)), words{}, upper{}, lower{} {
     }
 
     static __device__ uint32_t scale_place(const Problem &p, uint32_t feature) {

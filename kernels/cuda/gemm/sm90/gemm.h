@@ -12,7 +12,7 @@ using Gemm = void(st_step *step, const Epilogue &epilogue, const uint16_t *in,
 
 Gemm few_row_gemm, many_row_gemm;
 
-constexpr uint32_t FEW_ROWS = 128, GEMV_ROWS = 4;
+constexpr uint32_t FEW_ROWS = 128, GEMV_ROWS = 4, STREAM_ROWS = 32;
 /* With more, few_row_gemm has no registers left for norms over heads. */
 constexpr uint32_t HEAD_NORM_ROWS = 64;
 
@@ -27,6 +27,10 @@ void coded_gemm(Device *device, const Epilogue &epilogue, const uint16_t *in, co
                 uint32_t rows, const RowGroups &groups);
 void fp8_gemm(Device *device, const Epilogue &epilogue, Fp8Rows in, const Codes &codes,
               uint32_t rows, const RowGroups &groups);
+
+/* Likewise, for tiles of 16 or 32 rows and an epilogue that gates or only stores. */
+void coded_stream(Device *device, const Epilogue &epilogue, const uint16_t *in, const Codes &codes,
+                  uint32_t rows, const RowGroups &groups);
 
 /* Of an RMS norm that has yet to be applied, if `values` is not null. */
 struct Gains {
