@@ -110,9 +110,9 @@ def _decode_ms(
 
 def tpot_ms(target: Target, batch: int, sampling: dict[str, float] | None = None) -> float:
     # Early sequences decode while later ones are prefilled, so a larger batch needs shorter prompts
-    # for the last to have begun before the window does. Very short ones are the slower last resort.
+    # for the last to have begun before the window does. Shorter ones take longer to reach it.
     usual = CONTEXT - WINDOW_STEPS // 2 - 16 - batch * 3 // 2
-    for prompt_tokens in (usual, 16):
+    for prompt_tokens in (usual, usual // 2, 16):
         prompts = [target.prompt(prompt_tokens) for _ in range(batch)]
         if step_ms := _decode_ms(target, prompts, CONTEXT, sampling):
             return step_ms

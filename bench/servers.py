@@ -14,14 +14,15 @@ from typing import Any
 
 from load import Address, BenchError
 
+# An opener loads the system's certificates, which is too slow to do within a timed request.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 VLLM_START_S = 900
 # Our settings that vLLM has too. It has no objectives.
 VLLM_FLAGS = {"quantization": "--quantization", "cache.dtype": "--kv-cache-dtype"}
 
 
 def fetch(address: Address, path: str) -> str:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{address.host}:{address.port}{path}", timeout=60) as reply:
+    with DIRECT.open(f"http://{address.host}:{address.port}{path}", timeout=60) as reply:
         return str(reply.read().decode())
 
 

@@ -72,7 +72,7 @@ def chat(address: load.Address, text: str, **fields: float) -> Any:
         f"http://{address.host}:{address.port}/v1/chat/completions",
         json.dumps(body).encode(),
     )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+    with servers.DIRECT.open(request) as reply:
         return json.load(reply)
 
 
