@@ -15,7 +15,7 @@ typedef enum {
     /* gpt-oss's: g × sigmoid(ST_GATE_SLOPE × g) × (u + 1), where g is the gate capped at
      * ST_GATE_LIMIT, and u is the up projection clamped to ± ST_GATE_LIMIT. */
     ST_GATE_CLAMPED,
-    ST_GATE_GELU_TANH, /* gelu(gate) × up; it needs ST_FEATURE_SCALED_ROUTER */
+    ST_GATE_GELU_TANH, /* gelu(gate) × up */
 } st_gate;
 
 #define ST_GATE_SLOPE 1.702F

@@ -226,16 +226,19 @@ SHAPES = [_other_shape(name) for name in shape.OTHERS]
 def known(trace: Path | None, rates: Sequence[float]) -> dict[str, list[Row]]:
     """The groups of rows, and each row alone, by name. There is no goodput row without a trace."""
     groups = {"steps": STEPS, "server": SERVER, **QUANTIZED, "experts": EXPERTS}
-    groups |= {"ngrams": NGRAMS, "shapes": SHAPES, "attention": ATTENTION}
+    groups |= {
+        "hybrids": HYBRIDS,
+        "ngrams": NGRAMS,
+        "drafters": DRAFTERS,
+        "shapes": SHAPES,
+        "attention": ATTENTION,
+    }
     if trace:
         take = partial(measure.goodput, lengths=measure.read_trace(trace), rates=rates)
         goodput = [Row("goodput", "Goodput, requests/s", take=take, settings=GOODPUT_SETTINGS)]
         groups |= {"server": SERVER + goodput, "fp8": groups["fp8"] + _variant("fp8", goodput, FP8)}
     every = [row for group in groups.values() for row in group]
-    # CUDA workers refuse these, so "all" leaves them out.
-    refused = {"hybrids": HYBRIDS, "drafters": DRAFTERS}
-    singles = {row.name: [row] for row in every + HYBRIDS + DRAFTERS}
-    return {"all": every, **groups, **refused} | singles
+    return {"all": every, **groups} | {row.name: [row] for row in every}
 
 
 def choose(names: Sequence[str], trace: Path | None, rates: Sequence[float]) -> list[Row]:

@@ -2,13 +2,16 @@
 
 #include <errno.h>
 #include <math.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "engine/kv/migration.h"
 #include "engine/kv/swapper.h"
 #include "engine/step/executor.h"
+#include "engine/step/nominal_costs.h"
 #include "engine/step/warm_up.h"
 #include "engine/watchdog.h"
 #include "scheduler/worker/handoff.h"
@@ -47,8 +50,10 @@ static st_draft_options draft_options(const st_config *config, const st_rank *ra
     most = most ? most : ST_MAX(least, DEFAULT_DRAFTS);
     if (rank->drafter)
         most = ST_MIN(most, st_drafter_most_drafts(rank->drafter));
-    return (st_draft_options){least, most, rank->rows_change_rounding,
-                              rank->drafter ? st_drafter_costs(rank->drafter) : NULL};
+    return (st_draft_options){least, most, !rank->on_cpu,
+                              rank->drafter ? st_drafter_costs(rank->drafter) : NULL,
+                              st_nominal_costs_of(&rank->model, rank->slice.layout.tensor_parallel,
+                                                  rank->drafter ? &rank->drafter_model : NULL)};
 }
 
 static st_batcher_options batcher_options(const st_config *config, const st_rank *rank,
@@ -337,6 +342,15 @@ static int poll_for(st_poll_list *watches, double timeout_s) {
     return ppoll(watches->items, watches->count, &timeout, NULL);
 }
 
+/* A thread that sleeps takes tens of microseconds to wake. */
+static int spin_for(st_poll_list *watches, double timeout_s) {
+    double end_s = st_clock_monotonic_s() + timeout_s;
+    int ready = 0;
+    while ((ready = poll_for(watches, 0)) == 0 && st_clock_monotonic_s() < end_s)
+        sched_yield();
+    return ready;
+}
+
 /* With a step in flight, only news of a step is progress. Otherwise every turn of the loop is. */
 static bool wait_for_news(worker *self, st_error *error) {
     st_poll_list *watches = &self->watches;
@@ -350,7 +364,9 @@ static bool wait_for_news(worker *self, st_error *error) {
     bool idle = !st_batcher_oldest(self->scheduler->batcher);
     if (idle)
         st_watchdog_feed(self->watchdog, false);
-    if (poll_for(watches, timeout_s) < 0 && errno != EINTR)
+    int ready = st_executor_is_urgent(self->executor) ? spin_for(watches, timeout_s)
+                                                      : poll_for(watches, timeout_s);
+    if (ready < 0 && errno != EINTR)
         return st_fail(error, "cannot poll: %s", strerror(errno));
     if (idle || watches->items[WATCH_STEPS].revents)
         st_watchdog_feed(self->watchdog, true);
@@ -376,7 +392,9 @@ static bool serve(worker *self, st_error *error) {
         if (watches[WATCH_STEPS].revents) {
             if (!st_executor_retire(self->executor, error))
                 return false;
-            send_report(self); /* the device has the next step, so tokens need not wait for more */
+            /* Tokens go at once if the device has its next step. Otherwise that comes first. */
+            if (st_batcher_oldest(self->scheduler->batcher))
+                send_report(self);
         }
         if (watches[WATCH_FRONT].revents && !st_front_socket_pump(self->front))
             return true;

@@ -27,7 +27,7 @@ typedef struct {
     uint32_t per_token;
     st_router_kind router_kind;
     st_gate gate;
-    /* Gemma 4's, with ST_FEATURE_SCALED_ROUTER; otherwise absent. The router reads through a gain
+    /* Gemma 4's, and otherwise absent. The router reads through a gain
      * of its own, and each expert's scale multiplies its weight. There is then no shared expert. */
     st_tensor router_norm, expert_scales; /* [hidden], and [all experts] */
 

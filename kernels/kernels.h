@@ -27,20 +27,6 @@ typedef struct st_sampler st_sampler; /* for each slot: the last token, penalty 
 /* The most steps that may be queued and unfinished, counting the one being queued. */
 enum { ST_STEPS_IN_FLIGHT = 2 };
 
-/* What not every back end has. A model that needs a feature is refused on a device that lacks it.
- */
-typedef enum {
-    ST_FEATURE_RECURRENT = 1 << 0,   /* the calls of kernels/recurrent.h */
-    ST_FEATURE_OUTPUT_GATE = 1 << 1, /* ST_COMBINE_SIGMOID */
-    ST_FEATURE_UNLIKE_HEADS =
-        1 << 2,                     /* a cache with fewer or narrower heads than the step's spec */
-    ST_FEATURE_VALUE_NORM = 1 << 3, /* a matrix's `value_norm` */
-    ST_FEATURE_SCALES = 1 << 4,     /* `scale` and `cap_logits` */
-    ST_FEATURE_SCALED_ROUTER = 1 << 5, /* Gemma 4's experts, and ST_COMBINE_COPY */
-    ST_FEATURE_DRAFTING = 1 << 6,      /* the calls of kernels/drafting.h, and `skips_first` */
-    ST_ALL_FEATURES = (1 << 7) - 1,
-} st_feature;
-
 /* A linear layer, with the norm that comes before it, if any. With no parts it is a norm alone. */
 typedef struct {
     /* Stacked by rows: {query, key, value}, {gate, up}, a recurrent layer's four, or just one. They
@@ -51,14 +37,19 @@ typedef struct {
     uint32_t part_count;
     st_tensor norm; /* its gain; no rows for none */
     float norm_epsilon;
-    bool embedding;      /* `embed` or `add_positions` will read it too */
-    bool viewed;         /* `view_without_norm` will be given it */
+    bool embedding; /* `embed` or `add_positions` will read it too */
+    bool viewed;    /* `view_without_norm` will be given it */
+    /* Each use comes straight after a `project` of the same rows, so the two may run together. */
+    bool follows_projection;
+    /* NULL, or the matrix whose product comes straight after each `project_gated` with this one,
+     * and is all that reads its result. That result may then never be stored. */
+    const st_matrix *only_reader;
     bool norm_centered;  /* a layer norm, which takes the mean off first; otherwise an RMS norm */
     st_tensor norm_bias; /* of a layer norm; may be absent */
     /* For `project_qkv`: gains of RMS norms over each head, after the bias and before rotating,
      * with `norm_epsilon`. Both or neither. */
     st_tensor query_norm, key_norm;
-    st_tensor value_norm; /* likewise, with ST_FEATURE_VALUE_NORM */
+    st_tensor value_norm; /* likewise, or absent */
 } st_matrix_spec;
 
 /* A table of rotary positions. Dimension i of a head turns with dimension i + dims / 2, and those
@@ -119,6 +110,17 @@ typedef struct {
     uint32_t tentative; /* how many of the last rows the next step may run again, or replace */
 } st_batch_state;
 
+/* Drafts that queued draws have yet to write, in memory from `host_alloc`. */
+typedef struct {
+    const int32_t *tokens; /* NULL for none */
+    size_t stride;
+} st_pending_drafts;
+
+/* A draw that failed, or whose token the model lacks, gives a draft all the same. */
+ST_HOST_DEVICE int32_t st_draft_token(int32_t drawn, uint32_t vocabulary) {
+    return (uint32_t)drawn < vocabulary ? drawn : 0;
+}
+
 /* One sequence's part in a step. Its rows follow those of the sequence before it. */
 typedef struct {
     uint32_t cached;       /* tokens already in the cache; the first new one has this position */
@@ -131,6 +133,7 @@ typedef struct {
     const uint32_t *blocks;
     uint32_t lane_stride; /* from one lane's table to the next */
     st_batch_state state;
+    st_pending_drafts drafts; /* they replace the tokens of its rows after the first */
 } st_batch_sequence;
 
 /* The row counts that a forward pass runs with. A back end may pad them, up to the spec's bounds,
@@ -182,8 +185,6 @@ typedef struct {
 } st_memory_info;
 
 typedef struct {
-    uint32_t features; /* the st_feature bits that it has */
-
     void (*close)(st_device *device);
     st_memory_info (*memory_info)(st_device *device);
 

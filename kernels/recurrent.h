@@ -1,5 +1,5 @@
 /* A gated delta net: the recurrent layer of Qwen3.5, between its projections. The calls are queued
- * like the operations of kernels.h, and need ST_FEATURE_RECURRENT.
+ * like the operations of kernels.h.
  *
  * Each token has a query q and a key k for each key head, and for each value head a value v, an
  * output gate z and two numbers, b and a. Value head h uses key head h / (value_heads / key_heads),

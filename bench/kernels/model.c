@@ -83,6 +83,7 @@ static void create_recurrent(rig *r, layer *made, st_matrix_spec normed, st_matr
     made->recurrent = need(r, r->kernels->recurrent->create(r->device, &spec, &r->error));
     made->qkv = matrix(r, normed, st_recurrent_projected_width(shape), r->shape->hidden);
     normed.parts[0] = (st_weight){0};
+    normed.follows_projection = true;
     made->gates = matrix(r, normed, 2 * shape.value_heads, r->shape->hidden);
     made->out = matrix(r, plain, r->shape->hidden, values);
     made->place = r->states.layers++;
@@ -106,8 +107,10 @@ void rig_create_weights(rig *r, st_weight form) {
             each->experts = experts(r, form);
         if (s->intermediate) {
             each->gelu = s->like_gemma ? matrix(r, normed, s->intermediate, s->hidden) : NULL;
-            each->gate_up = matrix(r, normed, (each->gelu ? 1 : 2) * s->intermediate, s->hidden);
             each->down = matrix(r, plain, s->hidden, s->intermediate);
+            st_matrix_spec gate_up = normed;
+            gate_up.only_reader = each->gelu ? NULL : each->down;
+            each->gate_up = matrix(r, gate_up, (each->gelu ? 1 : 2) * s->intermediate, s->hidden);
         }
     }
     r->head = matrix(r, head, s->vocabulary, s->hidden);

@@ -14,12 +14,15 @@ bool st_mlp_load(const st_forward *forward, st_forward_layer *layer,
           st_load_norm(forward, &layer->mlp.experts_output_norm, weights->mixture.output_norm,
                        error)))
         return false;
+    if (!st_branch_end_load(forward, &layer->mlp.down, described, &weights->mlp.down,
+                            weights->mlp_norm, weights->mlp_output_norm, error))
+        return false;
+    if (described->mlp.kind == ST_MLP_GATED)
+        up.only_reader = layer->mlp.down.matrix;
     return st_load_matrix(forward, &layer->mlp.up, up, error) &&
            (described->mlp.kind != ST_MLP_GATED_BY_ACTIVATION ||
             st_load_matrix(forward, &layer->mlp.gate,
-                           st_linear_spec(forward->model, norm, gate_up, 1), error)) &&
-           st_branch_end_load(forward, &layer->mlp.down, described, &weights->mlp.down,
-                              weights->mlp_norm, weights->mlp_output_norm, error);
+                           st_linear_spec(forward->model, norm, gate_up, 1), error));
 }
 
 /* The experts work in place, so they get a copy of the residual once `inner` is spent. */

@@ -5,7 +5,6 @@
 #include "base/link_memory.h"
 #include "base/memory.h"
 #include "engine/kv/pool_size.h"
-#include "engine/model/features.h"
 #include "engine/model/spec.h"
 #include "engine/parallel/rendezvous.h"
 #include "kernels/cpu/host.h"
@@ -139,7 +138,7 @@ static bool read_drafter(st_rank *rank, const st_config *config, const st_rank_p
         return false;
     rank->drafter_page_bytes =
         st_drafter_page_bytes(described, config->cache.dtype, config->cache.block_tokens);
-    return st_device_check_drafter(rank->device, described, error);
+    return true;
 }
 
 static bool load_drafter(st_rank *rank, const st_rank_place *place, st_drafter_setup setup,
@@ -247,8 +246,7 @@ static bool load(st_rank *rank, const st_config *config, const st_rank_place *pl
         st_cache_plan_of(&rank->model, config->cache.dtype, config->cache.block_tokens);
     neighbours others = count_neighbours(rank, config, place);
     rank->device = open_device(rank, config, ordinal, others, error);
-    if (!rank->device || !st_device_check_features(rank->device, &rank->model, error) ||
-        !read_drafter(rank, config, place, folder, error))
+    if (!rank->device || !read_drafter(rank, config, place, folder, error))
         return false;
     st_memory_budget budget = {
         .config = config,
@@ -260,7 +258,7 @@ static bool load(st_rank *rank, const st_config *config, const st_rank_place *pl
     batch_bounds defaults = budget.on_cpu ? CPU_BOUNDS : CUDA_BOUNDS;
     rank->spec = step_spec(rank, config, defaults);
     rank->tile_rows = defaults.tile_rows;
-    rank->rows_change_rounding = !budget.on_cpu;
+    rank->on_cpu = budget.on_cpu;
     return load_weights(rank, place, folder, others, &budget, error) &&
            st_digest_check_stamp(folder, place->files_stamp, error) &&
            join(rank, &budget, deadline_s, error);

@@ -16,9 +16,9 @@ typedef struct {
     const char *weights; /* their format, as the status names it */
     uint32_t number;
     st_slice slice;
-    st_step_spec spec;         /* with the slice's heads and MLP, and the whole vocabulary */
-    uint32_t tile_rows;        /* its GEMMs are most efficient at multiples of this */
-    bool rows_change_rounding; /* a row's results depend on what else its step holds */
+    st_step_spec spec;  /* with the slice's heads and MLP, and the whole vocabulary */
+    uint32_t tile_rows; /* its GEMMs are most efficient at multiples of this */
+    bool on_cpu;        /* on a GPU, a row's rounding depends on what else its step holds */
     double step_timeout_s;
     double open_timeout_s; /* for its groups and its links */
     st_forward forward;

@@ -15,6 +15,8 @@ bool st_recurrent_load(const st_forward *forward, st_forward_layer *layer, uint3
         .time_biases = own->time_biases,
         .norm = own->norm,
         .norm_epsilon = model->norm.epsilon};
+    st_matrix_spec gates = st_linear_spec(model, norm, own->gates, ST_COUNT(own->gates));
+    gates.follows_projection = true;
     recurrent->place = st_cache_plan_place(&forward->pool->plan, model, &forward->slice,
                                            forward->slice.layers.first + index)
                            .place;
@@ -22,8 +24,7 @@ bool st_recurrent_load(const st_forward *forward, st_forward_layer *layer, uint3
     return recurrent->net &&
            st_load_matrix(forward, &recurrent->inputs,
                           st_linear_spec(model, norm, own->inputs, ST_COUNT(own->inputs)), error) &&
-           st_load_matrix(forward, &recurrent->gates,
-                          st_linear_spec(model, norm, own->gates, ST_COUNT(own->gates)), error) &&
+           st_load_matrix(forward, &recurrent->gates, gates, error) &&
            st_branch_end_load(forward, &recurrent->output, layer->described, &own->output,
                               weights->attention_norm, weights->attention_output_norm, error);
 }

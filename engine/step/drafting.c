@@ -1,13 +1,14 @@
 #include "engine/step/drafting.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
-#include "engine/step/waiter.h"
 
 struct st_drafting {
     st_proposer *proposer;
     st_step_waiter *waiter; /* NULL if the proposer runs on the host */
+    st_plan_entry *planned; /* those of `proposed` */
     st_proposer_entry *proposed, *followed;
     uint32_t awaited; /* how many of `proposed` the device is drafting for */
     double began_s;   /* 0 if the device had other work first */
@@ -19,6 +20,7 @@ st_drafting *st_drafting_create(st_proposer *proposer, st_device *device, uint32
     *drafting =
         (st_drafting){.proposer = proposer,
                       .waiter = proposer->collect ? st_step_waiter_create(device, wake_fd) : NULL,
+                      .planned = st_alloc(max_sequences, sizeof(st_plan_entry)),
                       .proposed = st_alloc(max_sequences, sizeof(st_proposer_entry)),
                       .followed = st_alloc(max_sequences, sizeof(st_proposer_entry))};
     return drafting;
@@ -27,6 +29,7 @@ st_drafting *st_drafting_create(st_proposer *proposer, st_device *device, uint32
 void st_drafting_free(st_drafting *drafting) {
     if (drafting->waiter)
         st_step_waiter_free(drafting->waiter);
+    free(drafting->planned);
     free(drafting->proposed);
     free(drafting->followed);
     free(drafting);
@@ -47,26 +50,33 @@ static st_proposer_entry entry_for(st_proposer *proposer, const st_plan_entry *e
 }
 
 static int by_falling_drafts(const void *left, const void *right) {
-    const st_proposer_entry *a = left, *b = right;
-    return a->drafts != b->drafts ? (int)b->drafts - (int)a->drafts : (int)a->slot - (int)b->slot;
+    const st_plan_entry *a = left, *b = right;
+    return a->drafts != b->drafts ? (int)b->drafts - (int)a->drafts
+                                  : (int)a->seq->slot - (int)b->seq->slot;
 }
 
 /* A sequence with drafts has no other step in flight, so its tokens stay where they are. */
 void st_drafting_begin(st_drafting *drafting, const st_plan *plan, bool idle) {
+    st_proposer *proposer = drafting->proposer;
     uint32_t count = 0;
-    for (const st_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++) {
-        st_sequence_state *state = st_sequence_state_of(entry->seq);
-        if (entry->drafts == 0)
-            continue;
-        state->tokens = st_grow(state->tokens, &state->token_capacity,
-                                (size_t)state->seq.length + entry->drafts, sizeof(int32_t));
-        drafting->proposed[count++] = entry_for(drafting->proposer, entry);
-    }
+    for (const st_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++)
+        if (entry->drafts > 0)
+            drafting->planned[count++] = *entry;
     if (count == 0)
         return;
-    qsort(drafting->proposed, count, sizeof *drafting->proposed, by_falling_drafts);
+    qsort(drafting->planned, count, sizeof *drafting->planned, by_falling_drafts);
+    for (uint32_t i = 0; i < count; i++) {
+        const st_plan_entry *entry = &drafting->planned[i];
+        st_sequence_state *state = st_sequence_state_of(entry->seq);
+        state->tokens = st_grow(state->tokens, &state->token_capacity,
+                                (size_t)state->seq.length + entry->drafts, sizeof(int32_t));
+        memset(state->tokens + state->seq.length, 0, entry->drafts * sizeof(int32_t));
+        drafting->proposed[i] = entry_for(proposer, entry);
+        if (proposer->pending)
+            state->pending_drafts = proposer->pending(proposer, i);
+    }
     drafting->began_s = idle ? st_clock_monotonic_s() : 0;
-    drafting->proposer->propose(drafting->proposer, drafting->proposed, count);
+    proposer->propose(proposer, drafting->proposed, count);
     if (drafting->waiter) {
         drafting->awaited = count;
         st_step_waiter_mark(drafting->waiter);
@@ -74,7 +84,7 @@ void st_drafting_begin(st_drafting *drafting, const st_plan *plan, bool idle) {
 }
 
 /* A device that has failed keeps its failure, and the step itself reports it. */
-bool st_drafting_finish(st_drafting *drafting) {
+bool st_drafting_finish(st_drafting *drafting, st_instant *ended) {
     st_step_end end;
     if (drafting->awaited == 0)
         return true;
@@ -82,7 +92,10 @@ bool st_drafting_finish(st_drafting *drafting) {
         return false;
     double seconds = drafting->began_s > 0 ? end.ended.monotonic_s - drafting->began_s : 0;
     drafting->proposer->collect(drafting->proposer, drafting->proposed, drafting->awaited, seconds);
+    for (uint32_t i = 0; i < drafting->awaited; i++)
+        st_sequence_state_of(drafting->planned[i].seq)->pending_drafts = (st_pending_drafts){0};
     drafting->awaited = 0;
+    *ended = end.ended;
     return true;
 }
 

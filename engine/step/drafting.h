@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/step/sequence_state.h"
+#include "engine/step/waiter.h"
 
 typedef struct st_drafting st_drafting;
 
@@ -14,8 +15,9 @@ void st_drafting_free(st_drafting *drafting);
 
 /* Has the plan's drafts made, if it has any. Only with an `idle` device is their time measured. */
 void st_drafting_begin(st_drafting *drafting, const st_plan *plan, bool idle);
-/* True once those drafts follow their sequences' tokens. */
-bool st_drafting_finish(st_drafting *drafting);
+/* True once those drafts follow their sequences' tokens; until then they are `pending_drafts`. If
+ * the device made them, the first such call sets when that ended. */
+bool st_drafting_finish(st_drafting *drafting, st_instant *ended);
 
 /* Whether the proposer must follow each step, for which it needs the tokens of the one before. */
 bool st_drafting_follows(const st_drafting *drafting);

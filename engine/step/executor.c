@@ -22,7 +22,7 @@ enum { MASKS_WITH_DRAFTS = 4 }; /* in a typical step of one sequence */
 
 typedef struct {
     const st_plan *plan;
-    st_instant sent;
+    st_instant sent; /* or when its drafts ended, if that was later */
 } flight;
 
 struct st_executor {
@@ -43,7 +43,7 @@ struct st_executor {
      */
     flight flights[MOST_PLANS];
     uint64_t sent, forwarded, sampled, retired;
-    const st_plan *unsent; /* the next step, while its drafts are being made */
+    const st_plan *unsent; /* the next step, while other ranks lack its drafts */
     st_instant last_end;
     double masks_due_s; /* when the next step to be sampled stops waiting for them; or INFINITY */
 };
@@ -108,6 +108,7 @@ static void list_sequences(st_executor *executor, const st_plan *plan) {
             .blocks = state->seq.tables,
             .lane_stride = state->seq.most_blocks,
             .state = state_of(executor, entry),
+            .drafts = state->pending_drafts,
         };
     }
 }
@@ -118,13 +119,17 @@ static bool has_one_request(const st_executor *executor) {
 }
 
 static void begin_drafting(st_executor *executor, const st_plan *plan) {
-    bool repeatable = executor->rank->rows_change_rounding && has_one_request(executor);
+    bool repeatable = !executor->rank->on_cpu && has_one_request(executor);
     for (uint32_t i = 0; i < plan->count; i++)
         st_sequence_state_of(plan->entries[i].seq)->repeatable = repeatable;
     st_drafting_begin(executor->drafting, plan, executor->forwarded == executor->retired);
 }
 
-/* The next plan, once it has its drafts. */
+static bool has_followers(const st_executor *executor) {
+    return st_layout_ranks(executor->rank->slice.layout) > 1;
+}
+
+/* Other ranks are sent a plan's tokens, so with them the next plan waits for its drafts. */
 static const st_plan *next_plan(st_executor *executor) {
     if (!executor->unsent) {
         executor->unsent = st_batcher_plan(executor->scheduler->batcher);
@@ -132,7 +137,8 @@ static const st_plan *next_plan(st_executor *executor) {
             begin_drafting(executor, executor->unsent);
     }
     const st_plan *plan = executor->unsent;
-    if (executor->drafting && !st_drafting_finish(executor->drafting))
+    if (executor->drafting && has_followers(executor) &&
+        !st_drafting_finish(executor->drafting, &(st_instant){0}))
         return NULL;
     executor->unsent = NULL;
     return plan;
@@ -145,7 +151,7 @@ static bool send_plan(st_executor *executor) {
         return false;
     ST_ASSERT(executor->sent - executor->retired < MOST_PLANS);
     executor->flights[executor->sent++ % MOST_PLANS] = (flight){plan, st_instant_now()};
-    if (st_layout_ranks(executor->rank->slice.layout) > 1) {
+    if (has_followers(executor)) {
         list_sequences(executor, plan);
         st_followers_begin_step(executor->rank->followers, executor->sequences, plan->count);
     }
@@ -245,6 +251,11 @@ double st_executor_timeout_s(const st_executor *executor) {
     return fmax(executor->masks_due_s - st_clock_monotonic_s(), 0);
 }
 
+bool st_executor_is_urgent(const st_executor *executor) {
+    return executor->drafting && !executor->rank->on_cpu &&
+           executor->sent - executor->retired + (executor->unsent != NULL) == 1;
+}
+
 static bool lacks_tokens(const st_plan *plan) {
     for (const st_plan_entry *entry = plan->entries; entry < plan->entries + plan->count; entry++)
         if (!has_tokens_before(entry) && st_batcher_wants_token(entry->seq))
@@ -258,7 +269,11 @@ static bool queue_here(st_executor *executor) {
         return false;
     if (executor->forwarded == executor->sampled)
         queue_forward(executor);
-    const st_plan *plan = executor->flights[executor->sampled % MOST_PLANS].plan;
+    flight *step = &executor->flights[executor->sampled % MOST_PLANS];
+    if (executor->drafting && !has_followers(executor) &&
+        !st_drafting_finish(executor->drafting, &step->sent))
+        return false;
+    const st_plan *plan = step->plan;
     bool follows = executor->drafting && st_drafting_follows(executor->drafting);
     if (follows && lacks_tokens(plan)) /* they come while the device runs this forward pass */
         return false;

@@ -25,6 +25,9 @@ void st_executor_queue(st_executor *executor);
 /* How soon it must be asked to queue again, even if nothing happens; or INFINITY. */
 double st_executor_timeout_s(const st_executor *executor);
 
+/* Whether a GPU will idle from the end of its present work until the host has queued more. */
+bool st_executor_is_urgent(const st_executor *executor);
+
 /* Readable when a step has ended or a mask is ready. */
 int st_executor_fd(const st_executor *executor);
 

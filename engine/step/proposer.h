@@ -1,7 +1,7 @@
 /* A proposer guesses a sequence's next tokens, which the scheduler calls drafts. It only affects
  * speed: a step draws its tokens as usual, and keeps a draft's row if the draft equals the draw.
  *
- *   for each step: [propose, [the device drafts, collect]], the forward pass, [follow]
+ *   for each step: [propose], the forward pass, [collect], [follow]
  *   for each token that is drawn: read */
 #pragma once
 
@@ -39,6 +39,8 @@ struct st_proposer {
      * `collect` writes the same entries' drafts once that has ended, after `seconds` if known. */
     void (*collect)(st_proposer *proposer, const st_proposer_entry *entries, uint32_t count,
                     double seconds);
+    /* Where the device will put the drafts of the entry that had this index. */
+    st_pending_drafts (*pending)(st_proposer *proposer, uint32_t index);
     /* Queues what it must keep of a step whose forward pass has just been queued. It is given every
      * entry, in order. Only a sequence that has ended may have a row whose token is not known. */
     void (*follow)(st_proposer *proposer, const st_proposer_entry *entries, uint32_t count);

@@ -33,6 +33,7 @@ typedef struct {
     st_constraint *constraint;   /* or NULL */
     st_proposer *proposer;       /* NULL until it first needs the sequence */
     st_proposer_state *proposals;
+    st_pending_drafts pending_drafts; /* while the device makes them */
     bool repeatable; /* it runs alone, on a device whose rounding depends on its drafts */
     uint32_t events_reported;
     double last_event_epoch_s;

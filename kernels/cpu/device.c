@@ -80,7 +80,6 @@ static bool finish(st_device *device, st_error *error) {
 }
 
 static const st_kernels KERNELS = {
-    .features = ST_ALL_FEATURES,
     .close = close_device,
     .memory_info = memory_info,
     .alloc = allocate,

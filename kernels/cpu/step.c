@@ -120,6 +120,13 @@ static void compute_rotation(const void *job, uint32_t row, uint32_t thread) {
     }
 }
 
+static void place_drafts(st_cpu_step *step, const st_cpu_sequence *sequence) {
+    st_pending_drafts drafts = sequence->drafts;
+    for (size_t i = 1; drafts.tokens && i < sequence->rows; i++)
+        step->rows[sequence->first_row + i].token =
+            st_draft_token(drafts.tokens[(i - 1) * drafts.stride], step->spec.vocabulary);
+}
+
 static void run_load(const void *arguments) {
     const load_command *load = arguments;
     st_cpu_step *step = load->step;
@@ -129,6 +136,8 @@ static void run_load(const void *arguments) {
     memcpy(step->sequences, load->sequences, load->sequence_count * sizeof *step->sequences);
     memcpy(step->rows, rows, load->shape.rows * sizeof *rows);
     memcpy(step->blocks, rows + load->shape.rows, load->block_count * sizeof *step->blocks);
+    for (uint32_t i = 0; i < step->sequence_count; i++)
+        place_drafts(step, &step->sequences[i]);
     st_cpu_pool_run(step->device->pool, compute_rotation, step, step->shape.rows);
 }
 
@@ -165,7 +174,8 @@ static void write_batch(load_command *load, const st_batch_sequence *sequences) 
                                                block,
                                                count,
                                                from->state.snapshot ? from->state.snapshot_at : 0,
-                                               from->state.tentative};
+                                               from->state.tentative,
+                                               from->drafts};
         for (uint32_t j = 0; j < from->rows; j++)
             rows[row++] =
                 (st_cpu_row){from->tokens ? from->tokens[j] : -1 - (int32_t)from->slot, i};

@@ -13,6 +13,7 @@ typedef struct {
     uint32_t first_row, rows, outputs, cached;
     uint32_t first_block, lane_stride; /* in the step's `blocks` */
     uint32_t snapshot_at, tentative;   /* of its recurrent state; the first is 0 for no snapshot */
+    st_pending_drafts drafts;
 } st_cpu_sequence;
 
 /* The lists of a state's pages, which follow the sequence's lanes in the step's `blocks`. */

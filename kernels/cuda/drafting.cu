@@ -76,6 +76,18 @@ void spread_logits(st_step *step, float *out, uint32_t vocabulary, const float *
                spread_row, out, vocabulary, in, places, width);
 }
 
+struct DraftList {
+    static constexpr uint32_t CAPACITY = 256;
+    const int32_t *drawn[CAPACITY];
+    uint32_t rows[CAPACITY];
+};
+
+__global__ void place_listed_drafts(Row *rows, uint32_t vocabulary,
+                                    const __grid_constant__ DraftList drafts) {
+    wait_for_earlier_kernels();
+    rows[drafts.rows[threadIdx.x]].token = st_draft_token(*drafts.drawn[threadIdx.x], vocabulary);
+}
+
 st_matrix *view_without_norm(st_device *, const st_matrix *matrix) {
     ST_ASSERT(!matrix->normed || matrix->gain); // A folded gain could not be left out.
     auto *view = new st_matrix(*matrix);
@@ -90,6 +102,28 @@ void view_free(st_device *, st_matrix *view) {
 }
 
 } // namespace
+
+void place_drafts(st_step *step, const st_batch_sequence *sequences, uint32_t count) {
+    DraftList list = {};
+    uint32_t listed = 0;
+    auto send = [&] {
+        launch(step->device, {"place_listed_drafts", 1, listed}, place_listed_drafts,
+               const_cast<Row *>(step->batch.rows), step->spec.vocabulary, list);
+        step->device->next_starts_late = true; // Kernels read the batch before their wait.
+        listed = 0;
+    };
+    for (uint32_t i = 0, first_row = 0; i < count; first_row += sequences[i++].rows) {
+        st_pending_drafts drafts = sequences[i].drafts;
+        for (uint32_t row = 1; drafts.tokens && row < sequences[i].rows; row++) {
+            list.drawn[listed] = drafts.tokens + (row - 1) * drafts.stride;
+            list.rows[listed++] = first_row + row;
+            if (listed == DraftList::CAPACITY)
+                send();
+        }
+    }
+    if (listed > 0)
+        send();
+}
 
 const st_drafting_calls DRAFTING = {copy_rows, spread_logits, view_without_norm, view_free};
 

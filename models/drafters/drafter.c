@@ -14,13 +14,8 @@ bool st_drafter_choose(st_speculation *method, const st_config *config, const st
                            st_speculation_name(found));
         *method = found;
     } else if (*method == ST_SPECULATION_AUTO && config->worker_count > 0) {
-        /* What drafts cost on a GPU has not been measured. */
-        if (config->workers[0].devices[0] != ST_DEVICE_CPU)
-            *method = ST_SPECULATION_OFF;
-        else if (!config->dummy_weights && st_mtp_is_in(target_folder, target))
-            *method = ST_SPECULATION_MTP;
-        else
-            *method = ST_SPECULATION_NGRAM;
+        bool has_head = !config->dummy_weights && st_mtp_is_in(target_folder, target);
+        *method = has_head ? ST_SPECULATION_MTP : ST_SPECULATION_NGRAM;
     }
     return true;
 }

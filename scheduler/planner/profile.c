@@ -54,16 +54,18 @@ bool st_profile_is_of_cpu(const st_profile *profile) {
 
 /* A step reads the experts that its rows choose, so its time follows no ratio of sizes. Quantised
  * weights run on other kernels. */
-bool st_profile_check_model(const st_profile *profile, st_model_shape model, st_error *error) {
+bool st_profile_check_model(const st_profile *profile, st_model_shape model, bool is_hybrid,
+                            st_error *error) {
     static const char REMEDY[] = "take a profile of this model with `stserve --profile`, which "
                                  "--dummy-weights allows, and pass it as --profile";
     st_model_shape measured = profile->model;
     measured.layers = model.layers;
-    if ((model.experts > 0 || measured.experts > 0) && memcmp(&model, &measured, sizeof model) != 0)
+    bool has_experts = model.experts > 0 || measured.experts > 0;
+    if ((has_experts || is_hybrid) && memcmp(&model, &measured, sizeof model) != 0)
         return st_fail(error,
                        "the profile is of other layers than the model's, and times cannot be "
-                       "scaled to or from layers of experts; %s",
-                       REMEDY);
+                       "scaled to or from %s; %s",
+                       has_experts ? "layers of experts" : "a hybrid's layers", REMEDY);
     return model.quantized_bits == measured.quantized_bits ||
            st_fail(error, "the profile is of %u-bit weights, and the model has %u-bit ones; %s",
                    measured.quantized_bits ? measured.quantized_bits : 16,

@@ -49,8 +49,10 @@ typedef struct {
 
 bool st_profile_is_of_cpu(const st_profile *profile);
 
-/* Refuses a model whose step times cannot be had by scaling the profile's. */
-bool st_profile_check_model(const st_profile *profile, st_model_shape model, st_error *error);
+/* Refuses a model whose step times cannot be had by scaling the profile's. `is_hybrid` if it
+ * has recurrent layers, or heads of two shapes. */
+bool st_profile_check_model(const st_profile *profile, st_model_shape model, bool is_hybrid,
+                            st_error *error);
 
 void st_profile_write(const st_profile *profile, st_buf *out);
 /* Whatever the outcome, release the zero-initialised profile with st_profile_free. */

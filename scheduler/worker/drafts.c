@@ -2,17 +2,17 @@
 
 #include <math.h>
 
-/* About how long the host takes from the end of one step to the start of the next. */
-static const double IDLE_S = 2e-4;
+/* About how long the host takes from the end of one step to the start of the next. The device
+ * waits so before a step with drafts, and again after it. */
+static const double IDLE_S = 1.5e-4;
 /* Drafts are used if they promise this many times the tokens a second; the estimates are rough. */
 static const double LEAST_GAIN = 1.05;
-/* Where no clock may decide: what a draft's row, a drafter's pass and the idle time add to a step,
- * as shares of it. */
-static const double ASSUMED_ROW_SHARE = 0.02, ASSUMED_PASS_SHARE = 0.08, ASSUMED_IDLE_SHARE = 0.15;
+/* However cheap a row seems, a less likely draft does not repay it. */
+static const double LEAST_CHANCE = 0.02;
 
 typedef struct {
     st_queues *queues;
-    const st_cost_model *costs; /* NULL if no clock may decide; times are then in plain steps */
+    const st_cost_model *costs; /* NULL if no clock may decide */
     st_draft_options options;
     st_draft_limits limits;
     uint32_t sequences;
@@ -28,12 +28,14 @@ typedef struct {
 static double pass_time(const choice *c, st_step_work pass) {
     if (!c->options.pass_costs)
         return 0;
-    return c->costs ? st_cost_model_predict_s(c->options.pass_costs, pass) : ASSUMED_PASS_SHARE;
+    return c->costs ? st_cost_model_predict_s(c->options.pass_costs, pass)
+                    : c->options.nominal.pass_s;
 }
 
 static double step_time(const choice *c, st_step_work work) {
-    return c->costs ? st_cost_model_predict_s(c->costs, work)
-                    : 1 + ASSUMED_ROW_SHARE * (work.rows - c->sequences);
+    return c->costs
+               ? st_cost_model_predict_s(c->costs, work)
+               : c->options.nominal.step_s + c->options.nominal.row_s * (work.rows - c->sequences);
 }
 
 static bool is_faster(const estimate *a, const estimate *b) {
@@ -62,7 +64,7 @@ static void add_draft(const choice *c, estimate *step, st_worker_sequence *seq) 
     st_step_work_add(&with.pass, seq->scheduled_tokens, 1, 1);
     with.tokens += chance;
     with.time = step_time(c, with.work) + with.earlier_passes + pass_time(c, with.pass);
-    bool repays = is_faster(&with, step) && chance >= ASSUMED_ROW_SHARE &&
+    bool repays = is_faster(&with, step) && chance >= LEAST_CHANCE &&
                   (!c->costs || with.time <= c->limits.seconds);
     if (repays || seq->drafts_wanted < c->options.least) {
         seq->drafts_wanted++;
@@ -113,7 +115,7 @@ bool st_drafts_choose(st_queues *queues, const st_cost_model *costs, st_draft_op
         rounds++;
     if (rounds == 0)
         return false;
-    double time = step.time + (by_clock ? IDLE_S : ASSUMED_IDLE_SHARE);
+    double time = step.time + 2 * IDLE_S;
     if (options.least > 0 || step.tokens * plain.time >= LEAST_GAIN * plain.tokens * time)
         return true;
     keep_at_most(queues, 0);

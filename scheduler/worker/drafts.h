@@ -9,6 +9,11 @@
 #include "scheduler/worker/cost_model.h"
 #include "scheduler/worker/queues.h"
 
+/* What a lone sequence's step is taken to cost where no clock may decide. */
+typedef struct {
+    double step_s, row_s, pass_s; /* a plain step, each draft's row in it, and a drafter's pass */
+} st_nominal_costs;
+
 typedef struct {
     uint32_t least, most; /* for one sequence in one step; `most` is 0 for no speculation */
     /* The back end's rounding depends on a step's rows. A request that runs alone must then get the
@@ -17,6 +22,7 @@ typedef struct {
     /* Of a drafter's pass, which makes one more draft for each of its rows. NULL if drafts are
      * free. */
     const st_cost_model *pass_costs;
+    st_nominal_costs nominal; /* with `rows_change_rounding` */
 } st_draft_options;
 
 typedef struct {

@@ -99,17 +99,8 @@ static bool check_flags(st_flag_reader reader, const st_workload_options *option
     return st_output_file_check(st_arguments_last(reader.given, OUTPUT), reader.error);
 }
 
-/* CUDA workers refuse these models, so no GPU's profile has timed layers like theirs. */
-static bool check_device(const st_plan_question *question, st_error *error) {
-    const st_model *model = &question->model;
-    bool recurrent = model->recurrent.key_heads > 0;
-    if (st_profile_is_of_cpu(&question->profile) || !(recurrent || model->full_heads.head_dim > 0))
-        return true;
-    return st_fail(
-        error,
-        "this model has %s, which run only on the CPU, and the profile is of a GPU; take "
-        "one with `stserve --profile --device cpu`, and pass it as --profile",
-        recurrent ? "recurrent layers" : "heads of two shapes");
+static bool is_hybrid(const st_model *model) {
+    return model->recurrent.key_heads > 0 || model->full_heads.head_dim > 0;
 }
 
 static bool read_question(st_plan_question *question, const st_arguments *given, st_error *error) {
@@ -123,8 +114,8 @@ static bool read_question(st_plan_question *question, const st_arguments *given,
     question->model_folder = st_hub_resolve(question->model_name, (st_hub_options){0}, error);
     if (!question->model_folder ||
         !st_model_read(&question->model, question->model_folder, error) ||
-        !check_device(question, error) ||
-        !st_profile_check_model(&question->profile, ST_MODEL_SHAPE(&question->model), error))
+        !st_profile_check_model(&question->profile, ST_MODEL_SHAPE(&question->model),
+                                is_hybrid(&question->model), error))
         return false;
     question->cache = st_cache_plan_of(&question->model, ST_KV_16_BITS, ST_PLANNED_BLOCK_TOKENS);
     if (options.max_context == 0 || options.max_context > question->model.max_positions)

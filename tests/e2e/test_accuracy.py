@@ -35,6 +35,12 @@ each_setup = pytest.mark.parametrize(
 )
 
 
+def logprob_of(server, tokens):
+    """Of the last one. A mask does not change log-probabilities."""
+    reply = server.generate(tokens[:-1], max_tokens=1, allowed_token_ids=tokens[-1:], logprobs=0)
+    return reply["logprobs"][0]
+
+
 def follow(server, case, worst):
     """Returns our error on each expected token. After a near tie that we settle the other way, it
     goes on from the reference's choice, so that no token is left unchecked."""
@@ -56,6 +62,8 @@ def follow(server, case, worst):
                 continue
             assert case["margins"][at] < worst, f"token {at} is {token}, not {expected[at]}"
             top = {entry["token_id"]: entry["logprob"] for entry in reply["top_logprobs"][index]}
+            if expected[at] not in top:
+                top[expected[at]] = logprob_of(server, case["prompt_ids"] + expected[: at + 1])
             errors.append(abs(top[expected[at]] - case["logprobs"][at]))
             break
     return errors
@@ -86,7 +94,7 @@ def tiny_case(folder, name):
     for case, prompt in zip(expected, cases.tiny_prompts(name), strict=True):
         case.setdefault("prompt_ids", prompt)
     if DEVICE != "cpu" and cases.needs_cpu(name):
-        pytest.skip("the family runs on the CPU alone")
+        pytest.skip("recurrent heads of this size run on the CPU alone")
     model = cases.make_case(folder, name)
     config = json.loads((model / "config.json").read_text())
     config = config.get("text_config", config)

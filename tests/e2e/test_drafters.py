@@ -90,11 +90,10 @@ def counts_of(server, seed):
 
 @pytest.fixture(scope="module", params=["eagle3", "mtp"])
 def trained(request, tmp_path_factory):
-    """A model and its `speculation` settings, which leave the method to `auto` where they can."""
+    """A model and its `speculation` settings, which leave the method to `auto`."""
     folder = tmp_path_factory.mktemp("trained")
     if request.param == "mtp":
-        method = "auto" if DEVICE == "cpu" else "mtp"  # on a GPU, `auto` needs a drafter's folder
-        return request.param, make_trained(folder, "qwen3_5"), THREE | {"method": method}
+        return request.param, make_trained(folder, "qwen3_5"), THREE
     settings = THREE | {"model": str(make_trained(folder, "eagle3"))}
     return request.param, make_trained(folder, "llama"), settings
 

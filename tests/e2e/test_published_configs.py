@@ -11,11 +11,10 @@ import re
 
 import pytest
 
-import cases
 from harness import Server
 from probe import Refused, probe
 from test_accuracy import DEVICE
-from tiers import server_config
+from tiers import DEVICE_TIERS, server_config
 from tiny_model import make_tiny_model
 
 # With the layers in a period.
@@ -61,8 +60,7 @@ def assert_generates(source, config, folder):
     (model / "config.json").write_text(json.dumps(config))
     for file in source.glob("hf_quant_config.json"):
         (model / file.name).write_text(file.read_text())
-    tier = "cpu" if DEVICE == "cpu" or cases.needs_cpu(config["model_type"]) else "cuda-sm90"
-    settings = server_config(tier, ["both"], blocks=4) | {
+    settings = server_config(DEVICE_TIERS[DEVICE][0], ["both"], blocks=4) | {
         "dummy_weights": True,
         "batch": {"rows": 16, "sequences": 2},
     }

@@ -46,13 +46,14 @@ def test_accepted_and_rejected_drafts_leave_transformers_results(tmp_path, metho
 
 
 def test_a_request_that_runs_alone_repeats_exactly(tmp_path, method, tier):
-    """The worker chooses the drafts. Prompts are shorter than a block, so none is ever cached."""
+    """The worker chooses the drafts after the first, which so small a model would not repay.
+    Prompts are shorter than a block, so none is ever cached."""
     prompts = [prompt[:40] for prompt in trained_prompts()[::2]]
     fields = {"max_tokens": 100, "ignore_eos": True, "logprobs": 2, "seed": 1}
 
     def run_each(server):
         return results([server.generate(prompt, **fields) for prompt in prompts])
 
-    with serve(tmp_path, method, tier, min_drafts=int(DEVICE == "cpu")) as server:
+    with serve(tmp_path, method, tier, min_drafts=1) as server:
         assert run_each(server) == run_each(server)
         assert totals(server.wait_idle())[0] > 0

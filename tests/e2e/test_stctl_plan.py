@@ -225,13 +225,16 @@ def test_a_model_with_experts_or_quantised_weights_needs_a_profile_of_its_kind(p
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
-def test_a_model_that_no_gpu_runs_is_planned_only_for_the_cpu(plan, family):
+def test_a_hybrid_needs_a_profile_of_its_own_layers(plan, family):
     flags = f"{SMALL} --gpus 1 --layout both:1 --rate 1 --json"
     config = CONFIGS[family] | {"model_type": family, "rope_scaling": None}
     refused = plan(flags, **config)
-    assert (refused.returncode, "only on the CPU" in refused.stderr) == (2, True), refused.stderr
-    of_cpu = PROFILE | {"backend": "cpu", "memory": PROFILE["memory"] | {"pool_tokens": 8192}}
-    assert layouts(plan(flags, of_cpu, **config))[0]["pools"][0]["blocks"] == 8192 // 64
+    assert (refused.returncode, "a hybrid's layers" in refused.stderr) == (2, True), refused.stderr
+    keys = {"hidden": "hidden_size", "intermediate": "intermediate_size", "head_dim": "head_dim"}
+    keys |= {"heads": "num_attention_heads", "kv_heads": "num_key_value_heads"}
+    whole = shape.CONFIG | config
+    own = {field: whole[key] for field, key in keys.items()} | {"vocabulary": whole["vocab_size"]}
+    assert layouts(plan(flags, PROFILE | {"model": PROFILE["model"] | own}, **config))
 
 
 def test_the_server_profiles_itself_and_serves_the_plan_made_from_that(tiny_model, tmp_path):

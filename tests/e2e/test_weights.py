@@ -160,8 +160,7 @@ def test_stacked_experts_keep_their_zero_points_and_their_order_of_inputs(tmp_pa
     assert replies[0] == replies[1] and len(set(replies[0][0])) > 1
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="these families run on the CPU alone")
-@pytest.mark.parametrize("name", ["qwen3_next", "gemma4-experts"])
+@pytest.mark.parametrize("name", ["qwen3_next-wide", "gemma4-experts"])
 def test_ranks_divide_one_dummy_model_between_them(tmp_path, name):
     model, replies = cases.make_case(tmp_path, name), []
     (model / "model.safetensors").unlink()

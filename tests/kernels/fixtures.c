@@ -131,6 +131,7 @@ weights weights_create(rig *r, const geometry *model, layer_kind kind) {
         make_norms(r, model, kind, &spec);
     for (uint32_t d = 0; d < r->count; d++) {
         st_error error;
+        spec.only_reader = model->only_reader ? model->only_reader[d] : NULL;
         matrix.on[d] = r->devices[d]->kernels->matrix_create(r->devices[d], &spec, &error);
         cr_assert_not_null(matrix.on[d], "%s", error.message);
     }

@@ -47,6 +47,7 @@ typedef struct {
     bool value_norm;
     bool wider_step; /* the step has room for more and wider KV heads than these */
     bool skips_first, viewed;
+    st_matrix *const *only_reader; /* on each device; or NULL */
 } geometry;
 
 typedef enum {

@@ -134,3 +134,50 @@ static void drafters_share_an_output_layer(rig *r) {
     }
 }
 EVERY_BACK_END(drafters_share_an_output_layer)
+
+/* A sequence's drafts are embedded as the tokens that they stand for would be. */
+static void check_pending_drafts(rig *r, uint32_t d, const weights *table, uint32_t sequences) {
+    enum { DRAFTS = 3, STRIDE = 200 };
+    st_device *device = r->devices[d];
+    batch work = batch_create(
+        r, &MODEL, (sequence_group[]){{2, 5, 1, 0}, {sequences, 9, 1 + DRAFTS, 0}, {0}}, 0);
+    steps step = steps_create(r, &MODEL, &work);
+    st_error error;
+    int32_t *drawn = device->kernels->host_alloc(device, sizeof *drawn * DRAFTS * STRIDE, &error);
+    st_batch_sequence *pending = st_copy(work.sequences, work.count, sizeof *pending);
+    int32_t *unknown = st_copy(work.tokens, work.rows, sizeof *unknown);
+    for (size_t i = 0; i < sequences; i++) {
+        size_t row = 2 + i * (1 + DRAFTS);
+        pending[2 + i].tokens = unknown + row;
+        pending[2 + i].drafts = (st_pending_drafts){drawn + i, STRIDE};
+        for (size_t j = 0; j < DRAFTS; j++) {
+            drawn[i + j * STRIDE] = work.tokens[row + 1 + j];
+            unknown[row + 1 + j] = 1;
+        }
+    }
+    drawn[0] = ST_TOKEN_NOT_FINITE, drawn[STRIDE] = (int32_t)MODEL.vocabulary;
+    work.tokens[3] = work.tokens[4] = 0;
+    size_t bytes = sizeof(uint16_t) * work.rows * MODEL.hidden;
+    void *x = device->kernels->alloc(device, 2 * bytes, &error), *embedded[2];
+    for (int i = 0; i < 2; i++) {
+        device->kernels->step_load(step.on[d], i ? pending : work.sequences, work.count);
+        device->kernels->embed(step.on[d], x, table->on[d], 1, NULL);
+        device->kernels->download(device, embedded[i] = st_alloc(bytes, 1), x, bytes);
+    }
+    rig_expect_same(r, device, "embedded drafts", embedded[1], embedded[0], bytes);
+    device->kernels->free(device, x);
+    device->kernels->host_free(device, drawn);
+    free(embedded[0]), free(embedded[1]), free(pending), free(unknown);
+    steps_free(r, &step);
+    batch_free(&work);
+}
+
+static void pending_drafts(rig *r) {
+    geometry model = MODEL;
+    model.tied = true;
+    weights table = weights_create(r, &model, HEAD);
+    for (uint32_t sequences = 1; sequences < 200; sequences *= 11)
+        check_pending_drafts(r, r->count - 1, &table, sequences);
+    weights_free(r, &table);
+}
+EVERY_BACK_END(pending_drafts)

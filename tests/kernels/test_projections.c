@@ -373,6 +373,47 @@ static void project_fp8(rig *r) {
 }
 EVERY_BACK_END(project_fp8)
 
+typedef struct {
+    weights gate_up, down;
+    steps step;
+    mirror x, inner;
+    uint32_t rows;
+} mlp;
+
+static void run_mlp(const rig *r, uint32_t d, void *context) {
+    const mlp *m = context;
+    const st_kernels *kernels = r->devices[d]->kernels;
+    kernels->project_gated(m->step.on[d], m->inner.at[d], m->x.at[d], m->gate_up.on[d], m->rows);
+    kernels->project_add(m->step.on[d], m->x.at[d], m->inner.at[d], m->down.on[d], m->rows);
+}
+
+/* Rounding to FP8 adds 2.7% of noise at the gate, the up projection and the down projection. Six
+ * standard deviations of their sum are 0.3 of the RMS of the MLP's output, which is 1.1. */
+static void project_for_an_only_reader(rig *r) {
+    geometry model = {256, 2176, 64, 1, 1, 128, 16, NATIVE, .form = FORM(FP8, 128, 128, FP32)};
+    mlp m = {.down = weights_create(r, &model, DOWN)};
+    model.only_reader = m.down.on;
+    m.gate_up = weights_create(r, &model, GATE_UP);
+    tolerance allowed = ALLOWED[DOWN];
+    allowed.noise = 0.33F / (r->dtype == ST_DTYPE_BF16 ? 0x1p-8F : 0x1p-11F);
+    for (m.rows = 100; m.rows < 200; m.rows += 30) {
+        rig_label(r, "%u rows", m.rows);
+        batch work = batch_create(r, &model, (sequence_group[]){{1, 0, m.rows, 0}, {0}}, 0);
+        m.step = steps_create(r, &model, &work);
+        m.x = rows_create(r, "x", r->dtype, &m.step, model.hidden, m.rows, m.rows);
+        m.inner = rows_create(r, "inner", r->dtype, &m.step, model.intermediate, m.rows, m.rows);
+        mirror_randomize(r, &m.x, 0, m.x.written, 2);
+        rig_check(r, run_mlp, &m, (mirror *[]){NULL}, (mirror *[]){&m.x, NULL}, allowed);
+        mirror_free(r, &m.x);
+        mirror_free(r, &m.inner);
+        steps_free(r, &m.step);
+        batch_free(&work);
+    }
+    weights_free(r, &m.gate_up);
+    weights_free(r, &m.down);
+}
+BOTH_TIERS(project_for_an_only_reader)
+
 static void project_4_bits(rig *r) {
     static const geometry MODELS[] = {
         {576, 384, 1003, 3, 1, 64, 16, NATIVE, .biased = true,

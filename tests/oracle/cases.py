@@ -96,8 +96,8 @@ def make_reference(folder, name):
 
 
 def needs_cpu(name):
-    """CUDA workers refuse these families."""
-    return name.startswith(("qwen3_5", "qwen3_next", "gemma4"))
+    """CUDA's recurrent kernels take only heads of the published size."""
+    return name.startswith(("qwen3_5", "qwen3_next")) and "-wide" not in name
 
 
 def tiny_prompts(name):

@@ -114,14 +114,20 @@ static void collect(st_proposer *proposer, const st_proposer_entry *entries, uin
     st_drafter *drafter = drafter_of(proposer);
     for (uint32_t i = 0; i < count; i++) {
         int32_t *drafts = entries[i].tokens + entries[i].length;
-        for (uint32_t pass = 0; pass < entries[i].drafts; pass++) {
-            int32_t token = results_of(drafter, pass)[i].token; /* below 0 if it was not finite */
-            drafts[pass] = (uint32_t)token < drafter->target->spec.vocabulary ? token : 0;
-        }
+        for (uint32_t pass = 0; pass < entries[i].drafts; pass++)
+            drafts[pass] = st_draft_token(results_of(drafter, pass)[i].token,
+                                          drafter->target->spec.vocabulary);
         st_acceptance_note_drafts(&entries[i].state->acceptance, entries[i].length, drafts,
                                   entries[i].drafts);
     }
     observe(drafter, entries[0].drafts, seconds);
+}
+
+static st_pending_drafts pending(st_proposer *proposer, uint32_t index) {
+    const st_drafter *drafter = drafter_of(proposer);
+    return (st_pending_drafts){&drafter->results[index].token, drafter->spec.max_outputs *
+                                                                   sizeof(st_sample_result) /
+                                                                   sizeof(int32_t)};
 }
 
 static void follow(st_proposer *proposer, const st_proposer_entry *entries, uint32_t count) {
@@ -148,7 +154,7 @@ static st_draft_outlook read_token(st_proposer_state *state, const int32_t *toke
 
 st_proposer *st_drafter_proposer(st_drafter *drafter) {
     drafter->proposer =
-        (st_proposer){open_state, close_state, read_token, propose, collect, follow};
+        (st_proposer){open_state, close_state, read_token, propose, collect, pending, follow};
     return &drafter->proposer;
 }
 

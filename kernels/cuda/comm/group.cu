@@ -27,7 +27,7 @@ template <typename Call> void queue(st_group *group, void *data, uint64_t bytes,
     if (!device->failed &&
         !call(InsideNccl(group->gate), st_nccl_buffer{data, bytes, device->stream}, &error))
         fail(device, error);
-    device->after_collective = true;
+    device->next_starts_late = true;
 }
 
 void group_sum(st_group *group, void *x, uint64_t count) {

@@ -14,6 +14,9 @@ struct Epilogue {
     uint32_t features; /* of the matrix */
     const float *bias; /* or null */
     bool scaled;       /* products are of raw rows, and lack the norm's factor */
+    /* The kernel before is a product of few rows with the same input, which starts this one only
+     * after its own wait. So few_row_gemm need not wait for it. */
+    bool overlaps;
     uint32_t inputs;
     float epsilon, unscale; /* the matrix's; cuBLASLt applies the second itself */
     /* For QKV alone. */

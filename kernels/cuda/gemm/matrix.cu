@@ -173,6 +173,8 @@ st_matrix *matrix_create(st_device *device, const st_matrix_spec *spec, st_error
         matrix->features += spec->parts[i].rows;
     matrix->normed = spec->norm.rows > 0;
     matrix->centered = spec->norm_centered;
+    matrix->only_reader = spec->only_reader;
+    matrix->follows_projection = spec->follows_projection;
     matrix->epsilon = spec->norm_epsilon;
     if (fill(cuda_device(device), matrix, spec, error))
         return matrix;

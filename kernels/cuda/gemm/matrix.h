@@ -13,13 +13,14 @@ struct st_matrix {
     /* With `normed` and no `gain`, the gain is folded into the weights, and what is left of the
      * norm is one factor a row, which can be applied after the product. */
     bool normed, centered;
-    bool norms_values;
+    bool norms_values, follows_projection;
     float *gain, *norm_bias;
     float *head_gains; /* the query norm's, the key norm's and any value norm's; or null */
     float
         gain_scale; /* for a kernel that rounds rows times `gain` before it has the norm's factor */
     float epsilon;
-    st_gate gate;  /* for `project_gated` */
+    st_gate gate; /* for `project_gated` */
+    const st_matrix *only_reader;
     float unscale; /* multiplies every product: folded weights are scaled to stay in fp16's range */
 };
 

@@ -1,6 +1,8 @@
 /* Chooses a projection's path: one fused sm90 kernel, or a plain product and an epilogue kernel. */
 #include "kernels/cuda/gemm/projection.h"
 
+#include <utility>
+
 #include "kernels/cuda/gemm/blas.h"
 #include "kernels/cuda/gemm/coded_gemm.h"
 #include "kernels/cuda/gemm/sm90/gemm.h"
@@ -40,6 +42,7 @@ static void run_wide(st_step *step, Epilogue epilogue, const uint16_t *in, const
     bool can_scale = fused || (device->dtype == ST_DTYPE_BF16 && epilogue.kind != Epilogue::ADD &&
                                epilogue.kind != Epilogue::LOGITS);
     epilogue.scaled = matrix->normed && !matrix->gain && can_scale;
+    epilogue.overlaps = matrix->follows_projection && epilogue.scaled;
     if (matrix->normed && !epilogue.scaled) {
         normalize_rows(device, step->normed, in, matrix, rows);
         in = step->normed;
@@ -76,6 +79,14 @@ static CodedPath choose_path(const st_step *step, Epilogue::Kind kind, const st_
                : CodedPath::IN_REGISTERS;
 }
 
+/* Whether a gated product, once cuBLASLt has stored it, can become its reader's FP8 rows at once.
+ */
+static bool can_stage_for_reader(const st_step *step, const st_matrix *gate_up, uint32_t rows) {
+    const st_matrix *reader = gate_up->only_reader;
+    return reader && !gate_up->bias && !reader->normed && reader->codes.block_scales &&
+           choose_path(step, Epilogue::ADD, reader, rows) == CodedPath::FP8_BLAS;
+}
+
 /* `gains` are those of a norm that `in` still lacks. */
 static void run_in_fp8(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                        const float *gains, const st_matrix *matrix, uint32_t rows, bool with_blas) {
@@ -83,7 +94,8 @@ static void run_in_fp8(st_step *step, const Epilogue &epilogue, const uint16_t *
     bool by_block = with_blas && matrix->codes.block_scales;
     Fp8Rows quantized = {reinterpret_cast<uint8_t *>(step->gemm.staged), step->gemm.row_scales,
                          by_block ? ST_ROUND_UP(rows, FP8_ROW_MULTIPLE) : rows, by_block};
-    quantize_rows(device, quantized, in, matrix->codes, gains, matrix->epsilon, rows);
+    if (std::exchange(step->gemm.staged_for, nullptr) != matrix)
+        quantize_rows(device, quantized, in, matrix->codes, gains, matrix->epsilon, rows);
     auto multiply = [&](Product product, void *out) {
         blas_multiply_fp8(device, product, out, quantized, matrix);
     };
@@ -92,6 +104,10 @@ static void run_in_fp8(st_step *step, const Epilogue &epilogue, const uint16_t *
     } else if (!by_block && sm90::fuses(epilogue) &&
                sm90::many_row_gemm_suits(device, epilogue, rows)) {
         sm90::many_row_fp8_gemm(device, epilogue, quantized, matrix->codes);
+    } else if (by_block && can_stage_for_reader(step, matrix, rows)) {
+        multiply(Product::STORE, step->products);
+        quantize_gated(device, quantized, step->products, epilogue, rows);
+        step->gemm.staged_for = matrix->only_reader;
     } else if (quantized.rows == rows) {
         run_unfused(step, epilogue, in, rows, multiply);
     } else { // The output has no room for the padding.

@@ -24,6 +24,14 @@ __device__ inline uint4 pack_piece(const float4 (&fours)[4], float inverse) {
             e4m3_pair(b.z, b.w) | e4m3_pair(d.z, d.w) << 16};
 }
 
+__device__ inline float largest_of(float4 v) {
+    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
+
+__device__ inline float scale_for(float largest) {
+    return fmaxf(largest, 0x1p-100F) / ST_E4M3_MAX;
+}
+
 /* A block takes a row. The norm's factor goes into the scale, so one reduction finds both. */
 template <st_dtype TYPE>
 __global__ __launch_bounds__(MAX_QUANTIZED_WIDTH / PIECE /
@@ -56,8 +64,7 @@ __global__ __launch_bounds__(MAX_QUANTIZED_WIDTH / PIECE /
         float4 v = unpack4<TYPE>(n % 2 ? uint2{eight.z, eight.w} : uint2{eight.x, eight.y});
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
         v = v * fours[n / 4][n % 4];
-        largest[n / 4] = fmaxf(largest[n / 4],
-                               fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+        largest[n / 4] = fmaxf(largest[n / 4], largest_of(v));
         fours[n / 4][n % 4] = v;
     }
     float2 whole = {warp_sum(squares), warp_max(fmaxf(largest[0], largest[1]))};
@@ -70,8 +77,7 @@ __global__ __launch_bounds__(MAX_QUANTIZED_WIDTH / PIECE /
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         uint32_t column = (i * blockDim.x + threadIdx.x) * PIECE;
-        float scale =
-            fmaxf(out.by_block ? warp_max<8>(largest[i]) : whole.y, 0x1p-100F) / ST_E4M3_MAX;
+        float scale = scale_for(out.by_block ? warp_max<8>(largest[i]) : whole.y);
         if (column >= row_bytes)
             continue;
         *reinterpret_cast<uint4 *>(out.codes + size_t{row} * row_bytes + column) =
@@ -81,6 +87,42 @@ __global__ __launch_bounds__(MAX_QUANTIZED_WIDTH / PIECE /
     }
 }
 
+constexpr int GATED_THREADS = 128;
+
+/* A thread takes a piece of a row. */
+template <st_dtype TYPE>
+__global__ __launch_bounds__(GATED_THREADS) void quantize_gated_piece(Fp8Rows out,
+                                                                      const uint16_t *products,
+                                                                      st_gate kind, uint32_t width,
+                                                                      uint32_t rows) {
+    start_next_kernel();
+    wait_for_earlier_kernels();
+    size_t row = blockIdx.x, column = (blockIdx.y * GATED_THREADS + threadIdx.x) * PIECE;
+    uint4 bits[2][2] = {}; // [the gate, the up projection][eight columns]
+#pragma unroll
+    for (int n = 0; n < 4 && row < rows && column < width; n++)
+        bits[n / 2][n % 2] = *reinterpret_cast<const uint4 *>(products + (2 * row + n / 2) * width +
+                                                              column + n % 2 * 8);
+    float4 fours[4];
+    float largest = 0;
+#pragma unroll
+    for (int n = 0; n < 4; n++) {
+        auto four_of = [&](uint4 eight) {
+            return unpack4<TYPE>(n % 2 ? uint2{eight.z, eight.w} : uint2{eight.x, eight.y});
+        };
+        float4 gate = four_of(bits[0][n / 2]), up = four_of(bits[1][n / 2]);
+        fours[n] = {gated(kind, gate.x, up.x), gated(kind, gate.y, up.y), gated(kind, gate.z, up.z),
+                    gated(kind, gate.w, up.w)};
+        largest = fmaxf(largest, largest_of(fours[n]));
+    }
+    float scale = scale_for(warp_max<8>(largest));
+    if (column >= width)
+        return;
+    *reinterpret_cast<uint4 *>(out.codes + row * width + column) = pack_piece(fours, 1 / scale);
+    if (column % 128 == 0)
+        out.scales[column / 128 * out.rows + row] = scale;
+}
+
 } // namespace
 
 void quantize_rows(Device *device, Fp8Rows out, const uint16_t *x, const Codes &weights,
@@ -88,6 +130,14 @@ void quantize_rows(Device *device, Fp8Rows out, const uint16_t *x, const Codes &
     uint32_t threads = ST_ROUND_UP(ST_CEIL_DIV(weights.row_bytes, PIECE * EACH), WARP);
     launch(device, {"quantize_row", out.rows, threads}, ST_KERNEL_FOR(device, quantize_row), out, x,
            weights.inputs, weights.row_bytes, gains, epsilon, rows);
+}
+
+void quantize_gated(Device *device, Fp8Rows out, const uint16_t *products, const Epilogue &epilogue,
+                    uint32_t rows) {
+    dim3 grid(out.rows, ST_CEIL_DIV(epilogue.width, GATED_THREADS * PIECE));
+    launch(device, {"quantize_gated_piece", grid, GATED_THREADS},
+           ST_KERNEL_FOR(device, quantize_gated_piece), out, products, epilogue.gate,
+           epilogue.width, rows);
 }
 
 } // namespace st

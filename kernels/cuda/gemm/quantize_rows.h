@@ -1,6 +1,7 @@
 /* Rounding activations to FP8, for the tensor cores that multiply two FP8 operands. */
 #pragma once
 
+#include "kernels/cuda/gemm/epilogue.h"
 #include "kernels/cuda/gemm/matrix.h"
 
 namespace st {
@@ -26,5 +27,10 @@ inline bool takes_fp8_rows(const Device *device, const Codes &codes) {
 /* `x` is the input of `weights`. Unless `gains` is null, an RMS norm comes first. */
 void quantize_rows(Device *device, Fp8Rows out, const uint16_t *x, const Codes &weights,
                    const float *gains, float epsilon, uint32_t rows);
+
+/* Gates products[rows][2 × the epilogue's width], and rounds the result with a scale for each
+ * block. The width is a multiple of 128. */
+void quantize_gated(Device *device, Fp8Rows out, const uint16_t *products, const Epilogue &epilogue,
+                    uint32_t rows);
 
 } // namespace st

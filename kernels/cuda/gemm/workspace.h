@@ -9,9 +9,10 @@
 namespace st {
 
 struct GemmWorkspace {
-    uint16_t *staged;   /* a product's inputs, reordered or in FP8 */
-    float *row_scales;  /* of those in FP8 */
-    uint16_t *expanded; /* one matrix in 16 bits */
+    uint16_t *staged;            /* a product's inputs, reordered or in FP8 */
+    const st_matrix *staged_for; /* whose inputs the product before it has left there; or null */
+    float *row_scales;           /* of those in FP8 */
+    uint16_t *expanded;          /* one matrix in 16 bits */
     size_t expanded_capacity;
 };
 

@@ -72,8 +72,8 @@ void launch_untyped(Device *device, const Launch &shape, const void *kernel, voi
         return;
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    bool overlap = device->sm90 && !device->after_collective;
-    device->after_collective = false;
+    bool overlap = device->sm90 && !device->next_starts_late;
+    device->next_starts_late = false;
     if (overlap) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
@@ -200,9 +200,6 @@ static void close(st_device *base) {
 
 static st_kernels make_table() {
     st_kernels table = {};
-    // Every feature has its kernels, but none of them has run on a GPU. So workers refuse the
-    // models that need one until the kernel tests have passed there, and this is ST_ALL_FEATURES.
-    table.features = 0;
     table.close = close;
     table.memory_info = memory_info;
     table.alloc = device_alloc;

@@ -43,7 +43,7 @@ struct Device : st_device {
     std::vector<st_step *> steps; /* whose scratch memory grows with the needs */
     bool has_codes;
     char *upload_staging;  /* pinned, once weights have needed it */
-    bool after_collective; /* the last work queued was no kernel of ours, so is not overlapped */
+    bool next_starts_late; /* the next kernel may not overlap the last work that was queued */
     bool failed;
     st_error failure;
     std::unordered_map<const void *, size_t> shared_granted; /* to each kernel launched so far */

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/drafting.h"
 #include "kernels/cuda/gemm/quantize_rows.h"
 #include "kernels/cuda/recurrent/recurrent.h"
 #include "kernels/cuda/runtime/launch.cuh"
@@ -187,6 +188,7 @@ st_step_shape step_load(st_step *step, const st_batch_sequence *sequences, uint3
           "copying a batch");
     check(device, cudaEventRecord(staging.copied, device->stream), "recording an event");
     place_on_device(step);
+    place_drafts(step, sequences, count);
     step->graph = replays ? recorded->second[step->batch.shares] : nullptr;
     return shape;
 }

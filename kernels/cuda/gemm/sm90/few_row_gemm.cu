@@ -55,7 +55,10 @@ __device__ void produce(const Problem &p, const Share &share, Shared<ROWS> &shar
     for (uint32_t step = 0; step < min(STAGES, share.steps); step++)
         load_weights(step);
 
-    wait_for_earlier_kernels();
+    if (p.epilogue.overlaps)
+        start_next_kernel();
+    else
+        wait_for_earlier_kernels();
 
     constexpr uint32_t BEFORE_END = 1 + LEAD + STAGES - IN_STAGES;
     for (uint32_t step = 0; step < share.steps; step++) {
@@ -128,7 +131,8 @@ __global__ __launch_bounds__(THREADS, 2) void few_row_kernel(const __grid_consta
     }
     __syncthreads();
     if (warp_index() < CONSUMERS / WARP) {
-        wait_for_earlier_kernels();
+        if (!p.epilogue.overlaps)
+            wait_for_earlier_kernels();
         Finisher<TYPE, KIND, ROWS> finisher(p.epilogue, share, p.rows);
         consume<TYPE>(p, share, shared, KIND != Epilogue::ADD && p.epilogue.scaled);
         share.splits > 1 ? sync_cluster() : sync_threads(1, CONSUMERS);
@@ -142,6 +146,8 @@ __global__ __launch_bounds__(THREADS, 2) void few_row_kernel(const __grid_consta
     }
     if (share.splits > 1)
         meet_cluster(); // The others may still be reading this block's sums.
+    if (p.epilogue.overlaps)
+        wait_for_earlier_kernels(); // The next kernel relies on it.
 }
 
 template <Epilogue::Kind KIND, int ROWS>
