@@ -342,13 +342,14 @@ static int poll_for(st_poll_list *watches, double timeout_s) {
     return ppoll(watches->items, watches->count, &timeout, NULL);
 }
 
-/* A thread that sleeps takes tens of microseconds to wake. */
+/* A thread that sleeps takes tens of microseconds to wake, which counts only after a short step. */
 static int spin_for(st_poll_list *watches, double timeout_s) {
-    double end_s = st_clock_monotonic_s() + timeout_s;
+    static const double LONGEST_SPIN_S = 0.02;
+    double spin_s = fmin(timeout_s, LONGEST_SPIN_S), end_s = st_clock_monotonic_s() + spin_s;
     int ready = 0;
     while ((ready = poll_for(watches, 0)) == 0 && st_clock_monotonic_s() < end_s)
         sched_yield();
-    return ready;
+    return ready ? ready : poll_for(watches, timeout_s - spin_s);
 }
 
 /* With a step in flight, only news of a step is progress. Otherwise every turn of the loop is. */
@@ -392,8 +393,9 @@ static bool serve(worker *self, st_error *error) {
         if (watches[WATCH_STEPS].revents) {
             if (!st_executor_retire(self->executor, error))
                 return false;
-            /* Tokens go at once if the device has its next step. Otherwise that comes first. */
-            if (st_batcher_oldest(self->scheduler->batcher))
+            /* An idle device gets its next step before the tokens go, unless a drafter's passes
+             * would hold them up. */
+            if (st_batcher_oldest(self->scheduler->batcher) || self->rank->drafter)
                 send_report(self);
         }
         if (watches[WATCH_FRONT].revents && !st_front_socket_pump(self->front))

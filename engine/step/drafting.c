@@ -16,6 +16,7 @@ struct st_drafting {
 
 st_drafting *st_drafting_create(st_proposer *proposer, st_device *device, uint32_t max_sequences,
                                 int wake_fd) {
+    ST_ASSERT(!proposer->collect == !proposer->pending);
     st_drafting *drafting = st_alloc(1, sizeof *drafting);
     *drafting =
         (st_drafting){.proposer = proposer,

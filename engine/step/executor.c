@@ -252,7 +252,9 @@ double st_executor_timeout_s(const st_executor *executor) {
 }
 
 bool st_executor_is_urgent(const st_executor *executor) {
-    return executor->drafting && !executor->rank->on_cpu &&
+    const st_rank *rank = executor->rank;
+    return executor->drafting && !rank->on_cpu && rank->slice.layout.pipeline_parallel == 1 &&
+           isinf(executor->masks_due_s) &&
            executor->sent - executor->retired + (executor->unsent != NULL) == 1;
 }
 

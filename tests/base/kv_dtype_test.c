@@ -16,7 +16,7 @@ Test(kv_dtype, the_largest_element_is_never_clipped_and_is_rounded_well) {
     for (uint32_t i = 0; i < COUNT; i++) {
         float largest = exp2f(18 + 28 * st_random_signed(1, i));
         float exact = largest * st_kv_inverse_scale(exponent_for(largest, 0));
-        double off = fabs(st_e4m3_value(st_e4m3_code(exact)) / exact - 1);
+        double off = fabsf(st_e4m3_value(st_e4m3_code(exact)) / exact - 1);
         cr_assert(exact > 223.9F && exact < 448.1F && off < 0.035, "%g", largest);
         sum += off;
     }

@@ -13,15 +13,15 @@ namespace {
 constexpr int THREADS = 128;
 
 /* A block takes a pair, and puts its inputs in the order of its expert's columns. `in` has a row
- * for each slot, or with `per_token`, one for that many pairs. */
+ * for each slot, or with `per_row`, one for that many pairs. */
 __global__ void reorder_pair(uint16_t *out, const uint16_t *in, ExpertsWorkspace workspace,
-                             ExpertStack stack, uint32_t per_token) {
+                             ExpertStack stack, uint32_t per_row) {
     wait_for_earlier_kernels();
     Choice choice = workspace.choices[blockIdx.x];
     if (choice.expert == NOT_HELD)
         return;
     size_t width = stack.codes.inputs, slot = workspace.starts[choice.expert] + choice.rank;
-    in += (per_token ? blockIdx.x / per_token : slot) * width;
+    in += (per_row ? blockIdx.x / per_row : slot) * width;
     for (uint32_t i = threadIdx.x; i < width; i += THREADS)
         out[slot * width + i] = in[stack.column_inputs[choice.expert * width + i]];
 }
@@ -68,7 +68,7 @@ struct Mixture {
 template <st_dtype TYPE>
 __global__ __launch_bounds__(THREADS) void mix_row(Mixture m, ExpertsWorkspace workspace,
                                                    Router router) {
-    constexpr int AT_ONCE = 9, PLACES = ST_ROUND_UP(ST_MAX_EXPERTS_PER_TOKEN, AT_ONCE);
+    constexpr int AT_ONCE = 9, PLACES = ST_ROUND_UP(ST_MAX_EXPERTS_PER_TOKEN + 1, AT_ONCE);
     __shared__ uint32_t slots[PLACES];
     __shared__ float weights[PLACES];
     start_next_kernel();
@@ -170,11 +170,11 @@ void run_routed(st_step *step, const st_experts *experts, uint32_t rows, RowGrou
     const ExpertsWorkspace &workspace = step->experts;
     uint32_t pairs = rows * experts->router.pairs_per_row();
     auto reordered = [&](uint16_t *out, const uint16_t *in, const ExpertStack &stack,
-                         uint32_t per_token) -> const uint16_t * {
+                         uint32_t per_row) -> const uint16_t * {
         if (!stack.column_inputs)
             return in;
         launch(step->device, {"reorder_pair", pairs, THREADS}, reorder_pair, out, in, workspace,
-               stack, per_token);
+               stack, per_row);
         groups.sources = nullptr;
         return out;
     };
@@ -212,7 +212,7 @@ void run(st_step *step, void *x, const st_experts *experts, bool add, uint32_t r
         project_gated(step, workspace.shared_inner, step->normed, experts->shared_gate_up, rows);
         project(step, workspace.shared_outputs, workspace.shared_inner, experts->shared_down,
                 ST_ACTIVATION_NONE, rows);
-        groups.just_listed = false;
+        groups.just_listed = rows > sm90::FEW_ROWS; // cuBLASLt may start the next kernel early.
         mixture.shared = workspace.shared_outputs;
         if (mixture.logit_width > router.count)
             mixture.shared_gates = workspace.logits + router.count;

@@ -43,8 +43,7 @@ bool stacks_shared(const st_experts_spec &spec) {
     };
     const st_expert_weights &routed = spec.experts[0];
     return alike(spec.shared.gate, routed.gate) && alike(spec.shared.down, routed.down) &&
-           spec.shared.gate_bias.rows == routed.gate_bias.rows &&
-           spec.per_token < ST_MAX_EXPERTS_PER_TOKEN;
+           spec.shared.gate_bias.rows == routed.gate_bias.rows;
 }
 
 bool load_routed(Device *device, st_experts *experts, const st_experts_spec &spec,

@@ -1,8 +1,8 @@
 /* What Hopper's products with codes share.
  *
- * They have the shape of few_row_gemm.cu: a block streams 128 features as wgmma's 64-row operands,
- * a cluster may divide the inputs, and a block takes half of a multiprocessor. A block has one tile
- * of rows, which are wgmma's narrow operand. */
+ * A block streams 128 features of codes past a tile of rows, and takes half of a multiprocessor.
+ * All but coded_stream.cu have the shape of few_row_gemm.cu: a block has one tile, and a cluster
+ * may divide the inputs. */
 #pragma once
 
 #include <algorithm>
