@@ -523,6 +523,7 @@ Test(batcher, many_sequences_repay_a_pass_that_none_of_them_could_alone) {
 
 Test(batcher, where_rows_change_rounding_no_timing_decides_a_lone_requests_drafts) {
     drafts.rows_change_rounding = true;
+    drafts.nominal = (st_nominal_costs){.step_s = 5e-3, .row_s = 1e-4};
     uint32_t rows = rows_with_drafts(1, 0.6F);
     retire();
     for (uint32_t i = 0; i < 100; i++) { /* as if each row took a whole step */
@@ -530,4 +531,10 @@ Test(batcher, where_rows_change_rounding_no_timing_decides_a_lone_requests_draft
         st_cost_model_observe(costs, work, 0.1 * work.rows);
     }
     cr_expect(rows > 1 && st_batcher_plan(batcher)->work.rows == rows);
+}
+
+Test(batcher, a_lone_request_takes_no_doubtful_drafts_where_the_idle_time_is_half_a_step) {
+    drafts.rows_change_rounding = true;
+    drafts.nominal = (st_nominal_costs){.step_s = 6e-4, .row_s = 1e-5};
+    cr_expect_eq(rows_with_drafts(1, 0.3F), 1);
 }
