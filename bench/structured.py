@@ -8,7 +8,6 @@ import statistics
 import sys
 import time
 import urllib.error
-import urllib.request
 from pathlib import Path
 
 import rows
@@ -56,7 +55,7 @@ def seconds(
     url, data = f"http://{address[0]}:{address[1]}/v1/completions", json.dumps(body).encode()
     began = time.monotonic()
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, data) as reply:
+        with servers.DIRECT.open(url, data) as reply:
             elapsed, answer = time.monotonic() - began, json.load(reply)
     except urllib.error.HTTPError as error:
         raise BenchError(f"a request was refused: {error.read().decode()}") from error
