@@ -133,8 +133,7 @@ static uint32_t *shuffled(uint32_t count) {
     return ids;
 }
 
-/* Decoding rows are all tentative, so that every run of the step finds the state at one position.
- */
+/* Drafts are all tentative, so that every run of the step finds their state at one position. */
 static void give_states(rig *r, batch *b) {
     if (b->count * r->state_pages > r->states.blocks) {
         st_error_set(&r->error, "there is room for %u states", r->states.blocks / r->state_pages);
@@ -144,7 +143,7 @@ static void give_states(rig *r, batch *b) {
     for (size_t i = 0; i < b->count; i++) {
         st_batch_sequence *q = &b->sequences[i];
         q->state.from = q->state.to = b->pages + i * r->state_pages;
-        q->state.tentative = q->rows <= ST_MOST_TENTATIVE_ROWS ? q->rows : 0;
+        q->state.tentative = q->rows > 1 && q->rows <= ST_MOST_TENTATIVE_ROWS ? q->rows : 0;
     }
 }
 
@@ -188,10 +187,22 @@ static batch *make_batch(rig *r, const rig_group *groups, uint32_t group_count) 
     return b;
 }
 
-static double run_steps_ms(rig *r, const batch *b, uint32_t steps) {
+/* A state's cost depends on the steps before. So with states, a decoding sequence goes round the
+ * positions of its last block. */
+static void advance_states(batch *b) {
+    for (uint32_t i = 0; i < b->count; i++) {
+        st_batch_sequence *q = &b->sequences[i];
+        if (q->rows == 1 && ++q->cached == b->draws[i].position)
+            q->cached = (q->cached - 1) / BLOCK_TOKENS * BLOCK_TOKENS;
+    }
+}
+
+static double run_steps_ms(rig *r, batch *b, uint32_t steps) {
     finish(r);
     double start = st_clock_monotonic_s();
     for (uint32_t i = 0; i < steps; i++) {
+        if (r->shape->recurrent.key_heads > 0)
+            advance_states(b);
         r->kernels->step_load(r->step, b->sequences, b->count);
         r->kernels->step_run(r->step, rig_forward, r);
         if (r->stages & (STAGE_SAMPLE | STAGE_TOP_P))

@@ -91,6 +91,7 @@ ST_CONSTANT_FN int st_wide_shared_bytes(st_kv_dtype kv, int parts, int warps) {
 enum {
     ST_RECURRENT_DIM = 128, /* of keys and of values */
     ST_RECURRENT_TAPS = 4,
+    ST_RECURRENT_MOST_GROUP = 16, /* value heads of one key head */
     ST_SCAN_COLUMNS = 64, /* of a matrix, that one block takes through a sequence's chunks */
     ST_SCAN_STAGES = 3,
     ST_CHUNK_ROW_BYTES = 4 * ST_CHUNK_TOKENS + 16,
@@ -98,7 +99,8 @@ enum {
 
 ST_CONSTANT_FN bool st_gpu_runs_recurrent(int architecture, st_recurrent_shape shape) {
     return architecture >= 80 && shape.key_dim == ST_RECURRENT_DIM &&
-           shape.value_dim == ST_RECURRENT_DIM && shape.taps == ST_RECURRENT_TAPS;
+           shape.value_dim == ST_RECURRENT_DIM && shape.taps == ST_RECURRENT_TAPS &&
+           shape.value_heads <= ST_RECURRENT_MOST_GROUP * shape.key_heads;
 }
 
 ST_CONSTANT_FN int st_scan_shared_bytes(void) {

@@ -54,7 +54,7 @@ static st_state_sequence describe(word_list *list, const st_step_spec *spec,
                                    .cached = sequence->cached,
                                    .settled_rows = (int32_t)(sequence->rows - state->tentative)};
     described.from = described.to = append(list, state->to, bytes);
-    if (sequence->cached > 0 && state->from != state->to)
+    if (sequence->cached > 0 && memcmp(state->from, state->to, bytes) != 0)
         described.from = append(list, state->from, bytes);
     if (state->snapshot) {
         ST_ASSERT(state->snapshot_at - sequence->cached - 1 < sequence->rows);

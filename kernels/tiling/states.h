@@ -10,6 +10,7 @@
 
 enum {
     ST_STEPPED_ROWS = ST_MOST_TENTATIVE_ROWS, /* a sequence with more is cut into chunks */
+    ST_STEP_TOKENS = ST_MOST_TENTATIVE_ROWS + ST_STEPPED_ROWS, /* stored ones, and new ones */
     ST_CHUNK_TOKENS = 32,
 };
 

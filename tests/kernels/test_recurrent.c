@@ -14,6 +14,7 @@ enum { MOST_SEQUENCES = 3, LISTS = 3, PLACES = 2, PLACE = 1, BLOCK_TOKENS = 16, 
 typedef struct {
     st_recurrent_shape shape;
     uint32_t page_rows, sequences, tokens, schedules;
+    bool decodes; /* most steps have one row of a sequence */
 } recurrent_case;
 
 typedef struct {
@@ -41,6 +42,7 @@ typedef struct {
     st_recurrent *layer;
     st_kv_cache states;
     void *projected, *gates, *out;
+    uint32_t lags; /* how often a step left a matrix behind */
 } fixture;
 
 /* One sequence's part in a step. The last `wrong` rows are drafts that will be rejected. */
@@ -158,18 +160,23 @@ static void run_whole(const fixture *f, sequence *s) {
 
 static entry plan_entry(const fixture *f, sequence *s) {
     rig *r = f->r;
-    if (s->snapshot_at > 0 && rig_below(r, 12) == 0) {
+    bool restarts = s->snapshot_at > 0 && rig_below(r, 12) == 0;
+    if (restarts) {
         s->cached = s->snapshot_at;
         s->state = s->snapshot;
-    } else if (rig_below(r, 4) == 0) {
-        const uint32_t *other = s->spare;
-        s->spare = s->own;
-        s->own = other;
     }
     uint32_t left = s->projected.rows - s->cached;
     static const uint32_t MOST_ROWS[] = {1, 4, 4, 70};
     uint32_t most = MOST_ROWS[rig_below(r, ST_COUNT(MOST_ROWS))];
+    if (f->given.decodes)
+        most = rig_below(r, 4) > 0 ? 1 : ST_MIN(most, 6);
     uint32_t rows = 1 + rig_below(r, ST_MIN(left, most));
+    /* A GPU's last step moves the state, so that its matrices have taken in every token. */
+    if (!restarts && (rig_below(r, f->given.decodes ? 16 : 4) == 0 || (r->gpu && rows == left))) {
+        const uint32_t *other = s->spare;
+        s->spare = s->own;
+        s->own = other;
+    }
     entry e = {s, {.cached = s->cached, .rows = rows, .state = {s->state, s->own}}, 0};
     if (rows < left) {
         e.batch.state.tentative = rig_below(r, ST_MIN(rows, ST_MOST_TENTATIVE_ROWS) + 1);
@@ -190,9 +197,21 @@ static int by_rows(const void *a, const void *b) {
     return (left->of > right->of) - (left->of < right->of);
 }
 
+static uint32_t first_heads_position(const fixture *f, const uint32_t *pages) {
+    uint64_t offset = st_recurrent_row_offset(&f->states, pages, PLACE, 0,
+                                              st_recurrent_matrix_rows(f->given.shape));
+    uint32_t *copy = downloaded(f, (char *)f->states.data + offset, sizeof *copy), position = *copy;
+    free(copy);
+    return position;
+}
+
 /* A tentative row that was right may be run again all the same. */
-static void retire(const fixture *f, const entry *e, const uint16_t *out) {
+static void retire(fixture *f, const entry *e, const uint16_t *out) {
     sequence *s = e->of;
+    uint32_t behind = s->cached + e->batch.rows - first_heads_position(f, s->own);
+    if (behind < e->batch.state.tentative || behind > ST_MOST_TENTATIVE_ROWS)
+        rig_fail(f->r, f->device, "the matrices are %u rows behind", behind);
+    f->lags += behind > e->batch.state.tentative;
     size_t first = s->cached * f->out_width, count = (e->batch.rows - e->wrong) * f->out_width;
     check_outputs(f, out, s->expected + first, count);
     if (!f->r->gpu)
@@ -255,6 +274,7 @@ static void open_on(fixture *f, st_device *device) {
                          .recurrent = f->given.shape};
     st_error error;
     f->device = device;
+    f->lags = 0;
     f->step = kernels->step_create(device, &spec, &error);
     f->layer = f->step ? kernels->recurrent->create(device, &f->spec, &error) : NULL;
     cr_assert_not_null(f->layer, "%s", error.message);
@@ -280,6 +300,8 @@ static void check_device(fixture *f, st_device *device) {
             ;
         check_pool(f);
     }
+    if (f->given.decodes && f->lags == 0)
+        rig_fail(f->r, device, "no matrix ever lagged");
     for (sequence *s = f->sequences; s < end; s++) {
         free(s->whole_out);
         free(s->whole_state);
@@ -377,29 +399,37 @@ static void check_case(rig *r, recurrent_case given) {
 /* The second has Qwen3.5-27B's heads, as one rank of sixteen holds them. */
 static void recurrent(rig *r) {
     uint32_t dim = r->gpu ? 128 : 32;
-    check_case(r, (recurrent_case){{2, 4, dim, dim, 4}, 7, 3, 100, 2});
-    check_case(r, (recurrent_case){{1, 3, 128, 128, 4}, 10, 2, r->gpu ? 200 : 24, 1});
+    check_case(r, (recurrent_case){{2, 4, dim, dim, 4}, 7, 3, 100, 2, .decodes = false});
+    check_case(
+        r, (recurrent_case){{1, 3, 128, 128, 4}, 10, 2, r->gpu ? 200 : 24, 1, .decodes = false});
 }
 EVERY_BACK_END(recurrent)
 
-/* Groups of one value head, and of more than a GPU's block has warps; the least and largest pages.
- */
+/* Groups of one value head, and of the most that a GPU takes; the least and largest pages. */
 static void recurrent_groups_briefly(rig *r) {
-    check_case(r, (recurrent_case){{1, 1, 128, 128, 4}, 1, 3, 150, 4});
-    check_case(r, (recurrent_case){{1, 8, 128, 128, 4}, 1060, 2, 50, 1});
+    check_case(r, (recurrent_case){{1, 1, 128, 128, 4}, 1, 3, 150, 4, .decodes = false});
+    check_case(r, (recurrent_case){{1, 16, 128, 128, 4}, 2120, 2, 50, 1, .decodes = false});
 }
 BOTH_TIERS(recurrent_groups_briefly)
 
+/* A GPU's matrices lag by every count of rows, among drafts, snapshots, moves and short chunks. */
+static void recurrent_decoding_briefly(rig *r) {
+    check_case(r, (recurrent_case){{2, 4, 128, 128, 4}, 5, 3, 60, 2, .decodes = true});
+    check_case(r, (recurrent_case){{1, 3, 128, 128, 4}, 10, 2, 40, 2, .decodes = true});
+}
+BOTH_TIERS(recurrent_decoding_briefly)
+
 static void recurrent_large(rig *r) {
-    check_case(r, (recurrent_case){{16, 48, 128, 128, 4}, 10, 2, 200, 1});
-    check_case(r, (recurrent_case){{1, 2, 128, 128, 4}, 5, 1, 8200, 1});
+    check_case(r, (recurrent_case){{16, 48, 128, 128, 4}, 10, 2, 200, 1, .decodes = false});
+    check_case(r, (recurrent_case){{16, 32, 128, 128, 4}, 5, 3, 40, 1, .decodes = true});
+    check_case(r, (recurrent_case){{1, 2, 128, 128, 4}, 5, 1, 8200, 1, .decodes = false});
 }
 BOTH_TIERS(recurrent_large)
 
 static void recurrent_odd_shapes(rig *r) {
-    check_case(r, (recurrent_case){{1, 3, 5, 19, 2}, 1, 3, 70, 4});
-    check_case(r, (recurrent_case){{3, 3, 18, 7, 1}, 100, 2, 40, 2});
-    check_case(r, (recurrent_case){{1, 1, 9, 72, 7}, 3, 3, 50, 2});
+    check_case(r, (recurrent_case){{1, 3, 5, 19, 2}, 1, 3, 70, 4, .decodes = false});
+    check_case(r, (recurrent_case){{3, 3, 18, 7, 1}, 100, 2, 40, 2, .decodes = false});
+    check_case(r, (recurrent_case){{1, 1, 9, 72, 7}, 3, 3, 50, 2, .decodes = false});
 }
 Test(cpu, recurrent_odd_shapes) {
     rig_run(CPU, recurrent_odd_shapes);

@@ -99,10 +99,6 @@ __device__ inline Decay load_decay(const Recurrence &r, uint32_t value_head) {
     return {r.layer.time_biases[value_head], r.layer.rates[value_head]};
 }
 
-struct Gates {
-    float strength, log_decay; /* the second in base 2 */
-};
-
 __device__ inline Gates gates_of(float b, float a, Decay of_head) {
     constexpr float MOST_DECAY = 150; /* which leaves nothing, but keeps differences finite */
     a += of_head.time_bias;
@@ -243,6 +239,17 @@ struct KeyHead {
         }
     }
 };
+
+/* A lane's part of the vector at `index`, in the stepped sequences' scratch memory. */
+__device__ inline float4 *step_vector(const Recurrence &r, uint32_t sequence, uint32_t index,
+                                      int token) {
+    size_t place = (sequence * convolved_vectors(r) + index) * ST_STEP_TOKENS + TENTATIVE + token;
+    return reinterpret_cast<float4 *>(r.step_vectors + place * DIM) + lane_index();
+}
+
+__device__ inline HeadStep *head_step(const Recurrence &r, uint32_t sequence, uint32_t value_head) {
+    return r.head_steps + sequence * r.shape.value_heads + value_head;
+}
 
 __device__ inline st_state_chunk find_chunk(const Recurrence &r, uint32_t index) {
     const uint32_t *words = reinterpret_cast<const uint32_t *>(r.sequences) + r.plan.chunks;

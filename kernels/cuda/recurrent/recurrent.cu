@@ -11,21 +11,25 @@ bool recurrent_supports(const Device *device, const st_step_spec &spec, st_error
     if (shape.key_heads == 0 || st_gpu_runs_recurrent(device->architecture, shape))
         return true;
     return st_fail(error,
-                   "the model's recurrent layers have keys of %u, values of %u and a convolution "
-                   "over %u tokens, but CUDA workers run %d, %d and %d, from compute capability "
-                   "8.0; use --device cpu",
-                   shape.key_dim, shape.value_dim, shape.taps, ST_RECURRENT_DIM, ST_RECURRENT_DIM,
-                   ST_RECURRENT_TAPS);
+                   "the model's recurrent layers have keys of %u, values of %u, a convolution over "
+                   "%u tokens and %u value heads to a key head, but CUDA workers run %d, %d, %d "
+                   "and at most %d, from compute capability 8.0; use --device cpu",
+                   shape.key_dim, shape.value_dim, shape.taps, st_recurrent_group(shape),
+                   ST_RECURRENT_DIM, ST_RECURRENT_DIM, ST_RECURRENT_TAPS, ST_RECURRENT_MOST_GROUP);
 }
 
-static size_t vector_elements(const st_step_spec &spec) {
-    return size_t{st_gpu_states_most_slots(&spec)} * ST_RECURRENT_DIM *
-           (2 * spec.recurrent.key_heads + spec.recurrent.value_heads);
+static size_t vector_elements(const st_step_spec &spec, size_t tokens) {
+    return tokens * ST_RECURRENT_DIM * (2 * spec.recurrent.key_heads + spec.recurrent.value_heads);
 }
 
+/* The stepped sequences are done before the chunks begin, so both use the same memory. */
 size_t recurrent_scratch_bytes(const st_step_spec &spec) {
-    return vector_elements(spec) * sizeof(uint16_t) +
-           st_gpu_states_most_slots(&spec) * sizeof(ChunkRow) * spec.recurrent.value_heads;
+    size_t slots = st_gpu_states_most_slots(&spec), heads = spec.recurrent.value_heads;
+    size_t sequences = st_gpu_states_count(&spec, spec.max_rows);
+    return ST_MAX(vector_elements(spec, slots) * sizeof(uint16_t) +
+                      slots * heads * sizeof(ChunkRow),
+                  vector_elements(spec, sequences * ST_STEP_TOKENS) * sizeof(float) +
+                      sequences * heads * sizeof(HeadStep));
 }
 
 static float *upload_values(Device *device, const std::vector<float> &values, st_error *error) {
@@ -69,6 +73,9 @@ static void run(st_step *step, void *out, const void *projected, const float *ga
     const st_step_spec &spec = step->spec;
     ST_ASSERT(place < states->layers && states->head_dim == ST_RECURRENT_DIM &&
               spec.state_pages * states->block_tokens >= st_recurrent_rows(spec.recurrent));
+    uint32_t slots = st_gpu_states_most_slots(&spec);
+    auto *step_vectors = reinterpret_cast<float *>(step->products);
+    size_t step_floats = vector_elements(spec, size_t{step->states.stepped} * ST_STEP_TOKENS);
     Recurrence r = {static_cast<uint16_t *>(out),
                     static_cast<const uint16_t *>(projected),
                     gates,
@@ -78,12 +85,15 @@ static void run(st_step *step, void *out, const void *projected, const float *ga
                     *layer,
                     reinterpret_cast<const st_state_sequence *>(step->batch_memory),
                     step->states,
-                    step->arrivals,
+                    step_vectors,
+                    reinterpret_cast<HeadStep *>(step_vectors + step_floats),
                     step->products,
-                    reinterpret_cast<ChunkRow *>(step->products + vector_elements(spec)),
-                    st_gpu_states_most_slots(&spec)};
-    if (r.plan.stepped > 0)
+                    reinterpret_cast<ChunkRow *>(step->products + vector_elements(spec, slots)),
+                    slots};
+    if (r.plan.stepped > 0) {
+        prepare_steps(step->device, r);
         step_tokens(step->device, r);
+    }
     if (r.plan.chunked > 0) {
         prepare_chunks(step->device, r);
         scan_chunks(step->device, r);

@@ -61,7 +61,6 @@ static bool set_up(st_step *step, st_error *error) {
         ST_MAX(ST_ROUND_UP(rows, FP8_ROW_MULTIPLE), 2 * UNROUNDED_ROWS) * widest_product(spec);
     products = ST_MAX(products, recurrent_scratch_bytes(spec) / sizeof *step->products);
     size_t counters = step->decode_grid.runs + 1;
-    size_t arrivals = size_t{spec.max_sequences} * spec.recurrent.key_heads;
     size_t part_heads = size_t{st_prefix_most_parts(&spec)} * spec.heads;
     if (!allocate(device, &step->batch_memory, batch_bytes, error) ||
         !allocate(device, &step->normed, ST_MAX(rows, spec.max_outputs) * spec.hidden, error) ||
@@ -70,10 +69,9 @@ static bool set_up(st_step *step, st_error *error) {
         !allocate(device, &step->partials, decode_partial_floats(spec, step->decode_grid), error) ||
         !allocate(device, &step->part_values, part_heads * spec.head_dim, error) ||
         !allocate(device, &step->part_scores, part_heads, error) ||
-        !allocate_zeros(device, &step->counters, counters + arrivals, error) ||
+        !allocate_zeros(device, &step->counters, counters, error) ||
         !create_workspaces(step, error))
         return false;
-    step->arrivals = step->counters + counters;
     step->product_bytes = products * sizeof *step->products;
     for (auto &staging : step->staging) {
         if (!(staging.memory = static_cast<char *>(host_alloc(device, batch_bytes, error))))

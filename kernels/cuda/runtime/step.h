@@ -36,7 +36,6 @@ struct st_step {
     uint16_t *part_values; /* and the scores: attention over shared prefixes */
     float *part_scores;
     uint32_t *counters;     /* one a decode run, then prefill's; zero between kernels */
-    uint32_t *arrivals;     /* the recurrent layers' counters */
     st::ScratchNeeds needs; /* that the two workspaces meet */
     st::GemmWorkspace gemm;
     st::ExpertsWorkspace experts;

@@ -142,6 +142,14 @@ __device__ inline void load_bytes(void *to, Barrier &landed, const void *from, u
                  : "memory");
 }
 
+__device__ inline void load_bytes_once(void *to, Barrier &landed, const void *from,
+                                       uint32_t bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(read_once())
+                 : "memory");
+}
+
 #define ST_LOAD_BOX(rank)                                                                          \
     "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
