@@ -116,6 +116,7 @@ bool load_shared(Device *device, st_experts *experts, const st_expert_weights &s
     if (!(experts->shared_gate_up = matrix_create(device, &first, error)))
         return false;
     experts->shared_gate_up->gate = experts->gate;
+    device->needs.shared_expert_apart = true;
     return (experts->shared_down = matrix_create(device, &second, error));
 }
 

@@ -13,6 +13,7 @@ bool experts_workspace_create(Device *device, ExpertsWorkspace *w, const st_step
         !device->sm90 || device->needs.reordered_experts || device->needs.experts_gate_apart;
     size_t fp8_bytes =
         ST_MAX(rows * ST_ROUND_UP(spec.hidden, 32), pairs * ST_ROUND_UP(shape.width, 32));
+    size_t shared_rows = device->needs.shared_expert_apart ? rows : 0;
     return allocate(device, &w->logits, rows * (shape.count + 1), error) &&
            allocate(device, &w->choices, pairs, error) &&
            allocate_zeros(device, &w->counts, 1 + stacked, error) &&
@@ -25,8 +26,8 @@ bool experts_workspace_create(Device *device, ExpertsWorkspace *w, const st_step
                           error) &&
            allocate(device, &w->fp8_rows, device->needs.fp8_experts ? fp8_bytes : 0, error) &&
            allocate(device, &w->fp8_scales, pairs, error) &&
-           allocate(device, &w->shared_inner, rows * shape.shared_width, error) &&
-           allocate(device, &w->shared_outputs, shape.shared_width ? rows * spec.hidden : 0, error);
+           allocate(device, &w->shared_inner, shared_rows * shape.shared_width, error) &&
+           allocate(device, &w->shared_outputs, shared_rows * spec.hidden, error);
 }
 
 void experts_workspace_free(Device *device, ExpertsWorkspace *w) {

@@ -19,12 +19,13 @@ struct Links;
 struct ScratchNeeds {
     size_t staged_width;     /* the most inputs that a product reorders or quantises */
     size_t expanded_weights; /* the largest matrix that is expanded whole */
-    bool reordered_experts, fp8_experts, experts_gate_apart;
+    bool reordered_experts, fp8_experts, experts_gate_apart, shared_expert_apart;
 
     bool operator==(const ScratchNeeds &other) const {
         return staged_width == other.staged_width && expanded_weights == other.expanded_weights &&
                reordered_experts == other.reordered_experts && fp8_experts == other.fp8_experts &&
-               experts_gate_apart == other.experts_gate_apart;
+               experts_gate_apart == other.experts_gate_apart &&
+               shared_expert_apart == other.shared_expert_apart;
     }
 };
 
