@@ -30,8 +30,8 @@ typedef struct {
     bool feeds_normed;               /* the next pass reads the state after the final norm */
 } st_drafter_model;
 
-/* What `speculation.method` means for these files. It stays auto only if that depends on workers
- * that have yet to join. `draft_folder` is NULL if no draft model is in use. */
+/* What `speculation.method` means for these files. A front with no workers of its own leaves auto
+ * to those that join. `draft_folder` is NULL if no draft model is in use. */
 bool st_drafter_choose(st_speculation *method, const st_config *config, const st_model *target,
                        const char *target_folder, const char *draft_folder, st_error *error);
 
