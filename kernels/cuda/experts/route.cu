@@ -1,10 +1,12 @@
-/* Nothing returns to the host, so a graph can replay it. Whichever block is done last lists the
- * tiles. No expert can be read until then, so with few rows one kernel does everything. */
+/* Nothing returns to the host, so a graph can replay it. One block lists the tiles once all rows
+ * have chosen. No expert can be read until then, so with few rows one kernel does everything. */
 #include "kernels/cuda/experts/route.h"
 
 #include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/gemm/projection.h"
+#include "kernels/cuda/gemm/sm90/gemm.h"
 #include "kernels/cuda/runtime/launch.cuh"
+#include "kernels/cuda/sm90/async.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace st {
@@ -12,7 +14,7 @@ namespace {
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
 constexpr int EACH = 2; /* pieces of 16 bytes that a thread of route_few holds of each feature */
-constexpr uint32_t FUSED_ROWS = WARPS, PREFETCH_PIECE = 4096;
+constexpr uint32_t FUSED_ROWS = WARPS, CLUSTER_ROWS = 8 * WARPS, PREFETCH_PIECE = 4096;
 
 struct Routing {
     Router router;
@@ -26,6 +28,7 @@ struct Routing {
     uint32_t prefetched_bytes;
     const Row *places; /* null if no row is padding */
     uint32_t rows, logit_width, most_tiles, tile_rows;
+    bool x_is_ready; /* the router's product starts the routing only after its own wait */
 };
 
 __device__ inline uint32_t largest_in_warp(uint32_t value) {
@@ -69,6 +72,8 @@ __device__ inline void prefetch_codes([[maybe_unused]] const Routing &r) {
 /* For a block after the choosers. It takes one row. */
 template <st_dtype TYPE> __device__ void write_normed(const Routing &r) {
     size_t row = blockIdx.x - r.choosers, width = r.norm.inputs;
+    if (row >= r.rows) // It only fills up a cluster.
+        return wait_for_earlier_kernels();
     prefetch_codes(r);
     start_next_kernel();
     wait_for_earlier_kernels();
@@ -203,23 +208,51 @@ __device__ inline uint32_t *keys_in(uint32_t *memory, const Routing &r) {
     return memory + 1 + (1 + threadIdx.x / WARP) * r.router.count;
 }
 
-/* A warp takes a row. */
+/* A warp takes a row. `tally` counts each expert's rows. */
+template <st_dtype TYPE>
+__device__ inline void choose_for_row(const Routing &r, uint32_t *memory, uint32_t *tally) {
+    uint32_t row = blockIdx.x * WARPS + threadIdx.x / WARP;
+    if (!r.x_is_ready)
+        wait_for_earlier_kernels();
+    float factor = row_factor<TYPE>(r, min(row, r.rows - 1)) * r.router.unscale;
+    wait_for_earlier_kernels();
+    if (row < r.rows)
+        choose(r, row, factor, keys_in(memory, r), tally);
+}
+
 template <st_dtype TYPE> __global__ __launch_bounds__(THREADS) void route_many(Routing r) {
     extern __shared__ uint32_t counts[];
     if (blockIdx.x >= r.choosers)
         return write_normed<TYPE>(r);
     start_next_kernel();
-    wait_for_earlier_kernels();
-    uint32_t row = blockIdx.x * WARPS + threadIdx.x / WARP;
-    if (row < r.rows)
-        choose(r, row, row_factor<TYPE>(r, row) * r.router.unscale, keys_in(counts, r),
-               r.workspace.counts);
+    choose_for_row<TYPE>(r, counts, r.workspace.counts);
     if (!is_last_block(r))
         return;
+#pragma unroll 2
     for (uint32_t e = threadIdx.x; e < r.router.stacked(); e += THREADS)
-        counts[e] = atomicExch(r.workspace.counts + e, 0);
+        counts[e] = __ldcg(r.workspace.counts + e);
+    for (uint32_t e = threadIdx.x; e < r.router.stacked(); e += THREADS)
+        r.workspace.counts[e] = 0;
     __syncthreads();
     list_tiles(r, counts);
+}
+
+/* For sm90. The choosers are one cluster, and count in its first block's shared memory. */
+template <st_dtype TYPE>
+__global__ __launch_bounds__(THREADS) void route_in_cluster([[maybe_unused]] Routing r) {
+#if __CUDA_ARCH__ >= 900
+    extern __shared__ uint32_t counts[];
+    if (blockIdx.x >= r.choosers)
+        return write_normed<TYPE>(r);
+    start_next_kernel();
+    for (uint32_t e = threadIdx.x; e < r.router.stacked(); e += THREADS)
+        counts[e] = 0;
+    sm90::sync_cluster();
+    choose_for_row<TYPE>(r, counts, const_cast<uint32_t *>(sm90::in_block(counts, 0)));
+    sm90::meet_cluster(); // Each count has returned a rank, so it is complete.
+    if (blockIdx.x == 0)
+        list_tiles(r, counts);
+#endif
 }
 
 template <st_dtype TYPE> __device__ inline float dot(uint4 a, uint4 b) {
@@ -326,15 +359,19 @@ void route(st_step *step, const uint16_t *x, const st_experts *experts, uint32_t
                        rows,
                        features,
                        groups.most_tiles,
-                       groups.tile_rows};
+                       groups.tile_rows,
+                       device->sm90 && rows <= sm90::FEW_ROWS};
     Launch shape = {"route", routing.choosers + rows, THREADS,
                     (1 + (1 + WARPS) * experts->router.count) * sizeof(uint32_t)};
-    if (few) {
-        launch(device, shape, ST_KERNEL_FOR(device, route_few), routing, experts->logits->weights);
-    } else {
-        project_logits(step, step->experts.logits, x, experts->logits, rows);
-        launch(device, shape, ST_KERNEL_FOR(device, route_many), routing);
-    }
+    if (few)
+        return launch(device, shape, ST_KERNEL_FOR(device, route_few), routing,
+                      experts->logits->weights);
+    project_logits(step, step->experts.logits, x, experts->logits, rows);
+    if (!device->sm90 || rows > CLUSTER_ROWS)
+        return launch(device, shape, ST_KERNEL_FOR(device, route_many), routing);
+    shape.cluster = routing.choosers;
+    shape.grid.x = ST_CEIL_DIV(shape.grid.x, shape.cluster) * shape.cluster;
+    launch(device, shape, ST_KERNEL_FOR(device, route_in_cluster), routing);
 }
 
 } // namespace st

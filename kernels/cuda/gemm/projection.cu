@@ -100,7 +100,8 @@ static void run_in_fp8(st_step *step, const Epilogue &epilogue, const uint16_t *
         blas_multiply_fp8(device, product, out, quantized, matrix);
     };
     if (!with_blas) {
-        sm90::fp8_gemm(device, epilogue, quantized, matrix->codes, rows, one_group(rows, 128));
+        sm90::fp8_gemm(device, epilogue, quantized, matrix->codes, rows,
+                       one_group(rows, sm90::fp8_tile_rows(matrix->codes, rows)));
     } else if (!by_block && sm90::fuses(epilogue) &&
                sm90::many_row_gemm_suits(device, epilogue, rows)) {
         sm90::many_row_fp8_gemm(device, epilogue, quantized, matrix->codes);

@@ -15,11 +15,12 @@ CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
         sizes[rank] = axis.size;
         box[rank++] = axis.box;
     }
+    // Promotion to 256 bytes makes a step that streams weights 1% to 2% slower.
     CUtensorMap map = {};
     CUresult status =
         encode ? encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void *>(base), sizes,
                         stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
                : CUDA_ERROR_NOT_FOUND;
     if (status != CUDA_SUCCESS) {

@@ -12,6 +12,7 @@ using namespace coded;
 
 constexpr int THREADS = CONSUMERS + 2 * WARP, WARPS = CONSUMERS / WARP;
 constexpr int OCTET_BYTES = 8 * BOX_ROW_BYTES;
+constexpr uint32_t STAGES = 3; /* More would fit, but are 1% to 2% slower. */
 
 /* A stage has a step's codes, scales and rows. `shared.codes.empty` frees all three. */
 struct Stream {
@@ -57,7 +58,7 @@ __device__ void stream_codes(const Problem &p, const Stream &stream, Shared &sha
     for (Jobs jobs(p, stream); jobs.tile.rows > 0; jobs.advance()) {
         const uint32_t features[] = {jobs.stacked(jobs.first_feature(0)),
                                      jobs.stacked(jobs.first_feature(1))};
-        for (uint32_t step = 0; step < stream.steps; step++, at.advance(stream.layout.in_stages)) {
+        for (uint32_t step = 0; step < stream.steps; step++, at.advance(STAGES)) {
             shared.codes.empty[at.stage].wait(at.lap - 1);
             load_codes(p, features, step, false, stream.layout, shared, at.stage);
         }
@@ -75,7 +76,7 @@ __device__ void stream_rows(const Problem &p, const Stream &stream, Shared &shar
     RingPlace at;
     for (; jobs.tile.rows > 0; jobs.advance()) {
         uint32_t own_start = p.groups.source(jobs.tile, lane) * p.in_pieces;
-        for (uint32_t step = 0; step < stream.steps; step++, at.advance(stream.layout.in_stages)) {
+        for (uint32_t step = 0; step < stream.steps; step++, at.advance(STAGES)) {
             uint32_t to = shared_address(shared.memory + stream.layout.in(at.stage));
             shared.codes.empty[at.stage].wait(at.lap - 1);
             for (uint32_t first = 0; first < jobs.tile.rows; first += 4) {
@@ -136,7 +137,7 @@ __device__ void run_job(const Problem &p, const Stream &stream, const Jobs &jobs
                    box_bytes = stream.layout.in_bytes / (COLUMNS / BOX_COLUMNS);
     const FeaturePair pair(p, jobs);
     float sums[OCTETS][4] = {};
-    for (uint32_t step = 0; step < stream.steps; step++, at.advance(stream.layout.in_stages)) {
+    for (uint32_t step = 0; step < stream.steps; step++, at.advance(STAGES)) {
         shared.codes.full[at.stage].wait(at.lap);
         shared.in.full[at.stage].wait(at.lap);
         Expander<TYPE, CODING> codes(p, stream.layout, shared, at.stage, threadIdx.x / WARP * 8,
@@ -188,7 +189,7 @@ __global__ __launch_bounds__(THREADS, 2) void stream_kernel(const __grid_constan
     auto &shared = *reinterpret_cast<Shared *>(memory);
     if (threadIdx.x == CONSUMERS)
         prefetch_map(p.codes_map);
-    if (threadIdx.x < MOST_STAGES) {
+    if (threadIdx.x < STAGES) {
         shared.codes.full[threadIdx.x].init(1);
         shared.codes.empty[threadIdx.x].init(WARPS);
         shared.in.full[threadIdx.x].init(WARP);
@@ -216,9 +217,8 @@ void coded_stream(Device *device, const Epilogue &epilogue, const uint16_t *in, 
     CodingShape shape = shape_of(codes.coding);
     uint32_t in_bytes = groups.tile_rows * shape.step_columns() * sizeof *in;
     uint32_t scale_bytes = FEATURES * shape.step_scale_bytes();
-    Stream stream = {{in_bytes, RING_BYTES / (CODE_BYTES + in_bytes + scale_bytes), scale_bytes},
-                     tiles.y,
-                     ST_CEIL_DIV(codes.row_bytes, STEP_BYTES)};
+    Stream stream = {
+        {in_bytes, STAGES, scale_bytes}, tiles.y, ST_CEIL_DIV(codes.row_bytes, STEP_BYTES)};
     uint32_t blocks = ST_MIN(tiles.y * tiles.z, 2U * device->multiprocessors);
     launch(device, {"sm90 coded_stream", blocks, THREADS, sizeof(Shared)},
            ST_KERNEL_FOR_CODING(device, stream_kernel, codes.coding), problem, stream);

@@ -47,7 +47,7 @@ template <st_dtype TYPE, Epilogue::Kind KIND, int ROWS> struct Finisher {
 
     const Epilogue &epilogue;
     const Share &share;
-    uint32_t rows, first_row;
+    uint32_t top, rows, first_row;         /* the block has the rows from `top` up to `rows` */
     uint32_t dim, columns[2], features[2]; /* of the two fours: in a head, the tile, the matrix */
     struct Piece {
         float4 fours[2];
@@ -56,9 +56,9 @@ template <st_dtype TYPE, Epilogue::Kind KIND, int ROWS> struct Finisher {
         Row place;
     } pieces[BATCH];
 
-    __device__ Finisher(const Epilogue &of, const Share &block, uint32_t row_count)
-        : epilogue(of), share(block), rows(row_count),
-          first_row(threadIdx.x / 16 * share.splits + share.split) {
+    __device__ Finisher(const Epilogue &of, const Share &block, uint32_t end, uint32_t start = 0)
+        : epilogue(of), share(block), top(start), rows(end),
+          first_row(top + threadIdx.x / 16 * share.splits + share.split) {
         uint32_t apart = narrow_heads() ? HALF / 2 : HALF, pair = threadIdx.x % 16 * 4;
         dim = pair & (apart - 1);
         columns[0] = 2 * pair - dim;
@@ -105,7 +105,7 @@ template <st_dtype TYPE, Epilogue::Kind KIND, int ROWS> struct Finisher {
             uint32_t split = first_split + n / BATCH, i = n % BATCH;
             if (split >= share.splits || row(i) >= rows)
                 continue;
-            const float *from = in_block(partials[row(i)], split);
+            const float *from = in_block(partials[row(i) - top], split);
             Piece &part = parts[n / BATCH][i];
             part.fours[0] = load4(from + columns[0]);
             part.fours[1] = load4(from + columns[1]);

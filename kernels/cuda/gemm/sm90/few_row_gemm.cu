@@ -17,6 +17,8 @@ using namespace few_row;
 
 constexpr int THREADS = CONSUMERS + WARP, RING_BYTES = 112 << 10;
 constexpr int LEAD = 4; /* how many steps before its last load a block starts the next kernel */
+/* A router has too few features to fill the card. So the kernels for LOGITS divide its rows too. */
+constexpr uint32_t NARROW_FEATURES = 5 * FEATURES, NARROW_ROWS = 32;
 
 /* The rows come from L2 and the weights from memory, so the weights get the longer ring. */
 template <int ROWS> struct Shared {
@@ -66,7 +68,7 @@ __device__ void produce(const Problem &p, const Share &share, Shared<ROWS> &shar
         if (step >= IN_STAGES)
             shared.empty[used % STAGES].wait(used / STAGES);
         load_box(shared.rings.in[step % IN_STAGES], shared.full[step % STAGES], p.in,
-                 share.column(step), 0);
+                 share.column(step), blockIdx.z * ROWS);
         if (step >= IN_STAGES && used + STAGES < share.steps)
             load_weights(used + STAGES);
         if (step + min(BEFORE_END, share.steps) == share.steps)
@@ -133,7 +135,8 @@ __global__ __launch_bounds__(THREADS, 2) void few_row_kernel(const __grid_consta
     if (warp_index() < CONSUMERS / WARP) {
         if (!p.epilogue.overlaps)
             wait_for_earlier_kernels();
-        Finisher<TYPE, KIND, ROWS> finisher(p.epilogue, share, p.rows);
+        const uint32_t top = KIND == Epilogue::LOGITS ? blockIdx.z * ROWS : 0;
+        Finisher<TYPE, KIND, ROWS> finisher(p.epilogue, share, min(p.rows, top + ROWS), top);
         consume<TYPE>(p, share, shared, KIND != Epilogue::ADD && p.epilogue.scaled);
         share.splits > 1 ? sync_cluster() : sync_threads(1, CONSUMERS);
         finisher.run(shared.partials);
@@ -158,12 +161,14 @@ void launch_for(Device *device, const Epilogue &epilogue, const uint16_t *in,
                                              : ST_CEIL_DIV(epilogue.features, FEATURES);
     // More blocks draw memory more evenly, but leave the next kernel fewer places to start in.
     // Each also costs an exchange of sums, which grows with the rows and must be worth its steps.
-    uint32_t splits = ST_MIN(device->multiprocessors * 3 / 2 / tiles, steps / ST_MAX(ROWS / 8, 4));
+    uint32_t down = ST_CEIL_DIV(rows, ROWS);
+    uint32_t splits =
+        ST_MIN(device->multiprocessors * 3 / 2 / (tiles * down), steps / ST_MAX(ROWS / 8, 4));
     splits = ST_MIN(ST_MAX(splits, 1), MAX_SPLITS);
     Problem problem = {tensor_map(device, weights, inputs, {{epilogue.features, inputs, HALF}}),
                        tensor_map(device, in, inputs, {{rows, inputs, ROWS}}), epilogue, rows};
     launch(device,
-           {"sm90 few_row_gemm", dim3(splits, tiles), THREADS, sizeof(Shared<ROWS>), splits},
+           {"sm90 few_row_gemm", dim3(splits, tiles, down), THREADS, sizeof(Shared<ROWS>), splits},
            ST_KERNEL_FOR(device, few_row_kernel, KIND, ROWS), problem);
 }
 
@@ -180,10 +185,11 @@ template <Epilogue::Kind KIND> auto launcher_for(uint32_t rows) {
 void few_row_gemm(st_step *step, const Epilogue &epilogue, const uint16_t *in,
                   const uint16_t *weights, uint32_t rows) {
     Epilogue::Kind kind = epilogue.kind;
+    uint32_t tile_rows = epilogue.features <= NARROW_FEATURES ? ST_MIN(rows, NARROW_ROWS) : rows;
     auto launcher = kind == Epilogue::QKV     ? launcher_for<Epilogue::QKV>(rows)
                     : kind == Epilogue::ADD   ? launcher_for<Epilogue::ADD>(rows)
                     : kind == Epilogue::GATED ? launcher_for<Epilogue::GATED>(rows)
-                                              : launcher_for<Epilogue::LOGITS>(rows);
+                                              : launcher_for<Epilogue::LOGITS>(tile_rows);
     launcher(step->device, epilogue, in, weights, rows);
 }
 

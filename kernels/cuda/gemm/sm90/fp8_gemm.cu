@@ -119,9 +119,7 @@ void fp8_gemm(Device *device, const Epilogue &epilogue, Fp8Rows in, const Codes 
     Problem problem = {};
     dim3 grid = plan(device, &problem, epilogue, codes, rows, groups, 2048);
     set_rows(device, &problem, in.codes, codes.row_bytes,
-             groups.tiles ? 32
-             : rows > 64  ? TILE_ROWS
-                          : 64);
+             groups.tiles ? 32 : ST_MIN(groups.tile_rows, rows > 64 ? TILE_ROWS : 64));
     launch(device, {"sm90 fp8_gemm", grid, THREADS, sizeof(Shared), grid.x},
            ST_KERNEL_FOR(device, fp8_kernel), problem, in.scales);
 }

@@ -21,8 +21,15 @@ inline uint32_t coded_tile_rows(uint32_t rows) {
     return rows > 64 ? 128 : 64;
 }
 
+/* The same for a dense fp8_gemm. A small matrix would leave most of the card idle, so its rows are
+ * cut into two tiles. */
+inline uint32_t fp8_tile_rows(const Codes &codes, uint32_t rows) {
+    bool small = uint64_t{codes.features} * codes.inputs < 16 << 20;
+    return !small || rows > FEW_ROWS ? 128 : rows > 64 ? 64 : 32;
+}
+
 /* Products with codes. `in` has had its norm. With experts, the epilogue's features are those of
- * one, and its bias is for all. Tiles have 64 or 128 rows, and in FP8 128. */
+ * one, and its bias is for all. Tiles have 64 or 128 rows, and in FP8 also 32. */
 void coded_gemm(Device *device, const Epilogue &epilogue, const uint16_t *in, const Codes &codes,
                 uint32_t rows, const RowGroups &groups);
 void fp8_gemm(Device *device, const Epilogue &epilogue, Fp8Rows in, const Codes &codes,
