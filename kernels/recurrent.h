@@ -53,7 +53,7 @@ typedef struct {
      * first applies as many of the state's tentative rows as bring the position to `cached`. That
      * count is clamped to ST_MOST_TENTATIVE_ROWS, as warm-up runs on states that hold anything.
      * `to` gets the state before the step's own tentative rows, with those rows' inputs. A
-     * `snapshot` has no tentative rows. Every row of a state is written, and nothing else.
+     * `snapshot` has no tentative rows. Both are whole afterwards, and nothing else is written.
      *
      * Where `from` and `to` list the same pages, a back end may instead leave the matrices as they
      * are, and keep all the rows since as tentative ones, if they fit. */

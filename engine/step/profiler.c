@@ -108,6 +108,9 @@ static st_step_work build_batch(profiler *p, trial shape) {
 static st_step_work queue_step(profiler *p, trial shape, uint32_t number) {
     st_rank *rank = p->rank;
     const st_kernels *kernels = rank->device->kernels;
+    // A state that is not at its sequence's position would apply stored rows again in every step.
+    if (rank->spec.state_pages > 0)
+        shape.context = ST_MIN(shape.context + number, p->max_context - 1);
     st_step_work work = build_batch(p, shape);
     st_rank_forward(rank, p->sequences, work.outputs);
     kernels->sample(rank->sampler, rank->results[number % ST_STEPS_IN_FLIGHT], rank->forward.logits,
