@@ -45,7 +45,7 @@ typedef struct {
     struct {
         const char *prefix, *head;
     } beside_vision[2];
-    st_expert_names experts[2]; /* as they are published, and as transformers also reads them */
+    st_expert_names experts[2]; /* the usual names, and any that other files have */
     bool transposed;            /* linear layers are stored as [inputs][outputs] */
 } st_tensor_names;
 

@@ -10,19 +10,18 @@
 
 enum { FULL_ROPE, WINDOW_ROPE };
 
+#define EXPERT_NAMES                                                                               \
+    .router = "router.proj", .router_norm = "router.scale", .scales = "router.per_expert_scale",   \
+    .norm = "pre_feedforward_layernorm_2", .output_norm = "post_feedforward_layernorm_2",          \
+    .mlp_output_norm = "post_feedforward_layernorm_1",                                             \
+    .parts = {"gate_proj", "up_proj", "down_proj"}, .gate_up_stack = "experts.gate_up_proj",       \
+    .down_stack = "experts.down_proj"
+
+/* Some quantised files name their experts as vLLM's modules do. */
 static const st_tensor_names TENSORS = {
     ST_GEMMA_NAMES,
     .layer_scale = "layer_scalar",
-    .experts = {{.router = "router.proj",
-                 .router_norm = "router.scale",
-                 .scales = "router.per_expert_scale",
-                 .norm = "pre_feedforward_layernorm_2",
-                 .output_norm = "post_feedforward_layernorm_2",
-                 .mlp_output_norm = "post_feedforward_layernorm_1",
-                 .each = "experts",
-                 .parts = {"gate_proj", "up_proj", "down_proj"},
-                 .gate_up_stack = "experts.gate_up_proj",
-                 .down_stack = "experts.down_proj"}},
+    .experts = {{EXPERT_NAMES, .each = "experts"}, {EXPERT_NAMES, .each = "moe.experts"}},
 };
 
 static const st_llama_defaults DEFAULTS = {

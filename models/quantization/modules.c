@@ -47,23 +47,25 @@ static void add_mixer(st_modules *modules, const char *scope, st_layer *layer) {
     add_one(modules, scope, names->output, &schemes[ST_LINEAR_OUTPUT]);
 }
 
+static void add_experts(st_modules *modules, const char *scope, const st_expert_names *names,
+                        st_layer *layer) {
+    char *first = names->each ? st_format("%s.0.", names->each) : NULL;
+    const char *const stacks[] = {names->gate_up_stack, names->gate_up_stack, names->down_stack};
+    add_three(modules, scope, first ? first : "", first ? names->parts : stacks,
+              &layer->schemes[ST_LINEAR_EXPERT_GATE], true);
+    free(first);
+}
+
 static void add_layer(st_modules *modules, const char *prefix, uint32_t index) {
     const st_tensor_names *names = modules->model->family->tensors;
-    const st_expert_names *experts = &names->experts[0];
     st_layer *layer = &modules->model->layer[index];
     char *scope = st_format(".%s%s.%u.", prefix, names->layers, index);
     add_mixer(modules, scope, layer);
     bool mixture = layer->mlp.kind == ST_MLP_EXPERTS;
-    add_three(modules, scope, "", mixture ? experts->shared : names->mlp,
+    add_three(modules, scope, "", mixture ? names->experts[0].shared : names->mlp,
               &layer->schemes[ST_LINEAR_GATE], false);
-    if (st_layer_has_experts(layer)) {
-        char *first = experts->each ? st_format("%s.0.", experts->each) : NULL;
-        const char *const stacks[] = {experts->gate_up_stack, experts->gate_up_stack,
-                                      experts->down_stack};
-        add_three(modules, scope, first ? first : "", first ? experts->parts : stacks,
-                  &layer->schemes[ST_LINEAR_EXPERT_GATE], true);
-        free(first);
-    }
+    for (size_t i = 0; st_layer_has_experts(layer) && i < ST_COUNT(names->experts); i++)
+        add_experts(modules, scope, &names->experts[i], layer);
     free(scope);
 }
 

@@ -134,11 +134,6 @@ static void bind_ends(st_checkpoint *checkpoint, const st_slice *slice) {
     }
 }
 
-static bool has_linear(const st_binder *b, const char *module) {
-    return st_binder_find(b, module, ".weight") || st_binder_find(b, module, ".weight_packed") ||
-           st_binder_find(b, module, ".qweight");
-}
-
 static bool same_values(const st_stored_tensor *a, const st_stored_tensor *b) {
     return a && b && a->supported && strcmp(a->type, b->type) == 0 &&
            memcmp(a->strides, b->strides, sizeof a->strides) == 0 &&
@@ -149,8 +144,8 @@ static bool same_values(const st_stored_tensor *a, const st_stored_tensor *b) {
 static bool has_layers_under(st_binder *b, const char *prefix) {
     const st_tensor_names *names = b->model->family->tensors;
     bool recurrent = b->model->layer[0].mixer == ST_MIXER_RECURRENT;
-    return has_linear(b, st_binder_name(b, "%s%s.0.%s", prefix, names->layers,
-                                        recurrent ? names->recurrent.output : names->output));
+    return st_has_linear(b, st_binder_name(b, "%s%s.0.%s", prefix, names->layers,
+                                           recurrent ? names->recurrent.output : names->output));
 }
 
 /* The bare model has no prefix, and one that was saved beside a vision tower has a longer one. */
@@ -178,13 +173,13 @@ static void find_tables(st_checkpoint *checkpoint) {
     const char *head = checkpoint->head;
     const char *embedding =
         st_binder_name(b, "%s%s", checkpoint->prefix, b->model->family->tensors->embedding);
-    if (!has_linear(b, head)) {
+    if (!st_has_linear(b, head)) {
         if (!checkpoint->tied)
             st_binder_fail(b,
                            "the weights lack %s.weight; if it is the embedding, set "
                            "\"tie_word_embeddings\": true in config.json",
                            head);
-    } else if (checkpoint->tied && !has_linear(b, embedding)) {
+    } else if (checkpoint->tied && !st_has_linear(b, embedding)) {
         checkpoint->head_only = true;
     } else if (checkpoint->tied) {
         checkpoint->tied = same_values(st_binder_find(b, head, ".weight"),

@@ -44,6 +44,11 @@ static st_weight bind_weight(st_binder *b, const st_linear_need *need) {
                      quantization->schemes[quantizes ? need->scheme : ST_SCHEME_PLAIN]);
 }
 
+bool st_has_linear(const st_binder *b, const char *module) {
+    return st_binder_find(b, module, ".weight") || st_binder_find(b, module, ".weight_packed") ||
+           st_binder_find(b, module, ".qweight");
+}
+
 st_linear_weights st_bind_linear(st_binder *b, st_linear_need need) {
     if (!need.stem && b->store)
         need.stem = st_binder_name(b, "%s.weight", need.module);

@@ -33,3 +33,6 @@ void st_linear_expand(st_binder *b, st_weight *weight);
 /* Makes weights fit to be parts of one matrix. If they differ in form or in the order of their
  * inputs they are all expanded, since quantising any of them again would change its values. */
 void st_linear_join(st_binder *b, st_weight *const *parts, size_t count);
+
+/* Whether the weights have this module, in any format. */
+bool st_has_linear(const st_binder *b, const char *module);

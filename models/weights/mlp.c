@@ -107,9 +107,15 @@ static st_linear_weights bind_router(st_binder *b, const char *module, uint32_t 
     return router;
 }
 
-static const st_expert_names *choose_names(const st_binder *b) {
+static bool has_names(st_binder *b, const st_expert_names *names) {
+    return names->router && st_has_linear(b, names->router) &&
+           (is_stacked(b, names) ||
+            st_has_linear(b, st_binder_name(b, "%s.0.%s", names->each, names->parts[0])));
+}
+
+static const st_expert_names *choose_names(st_binder *b) {
     const st_expert_names *names = b->model->family->tensors->experts;
-    return names[1].router && st_binder_find(b, names[1].router, ".weight") ? &names[1] : &names[0];
+    return has_names(b, &names[1]) ? &names[1] : &names[0];
 }
 
 static void bind_mixture(st_binder *b, const st_layer *layer, const st_slice *slice, mlp_need need,

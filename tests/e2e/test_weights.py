@@ -13,7 +13,7 @@ import pytest
 import cases
 import quantized_model as q
 import test_chaos as chaos
-from family_cases import stack_experts
+from family_cases import GEMMA4_EXPERTS, stack_experts
 from harness import Server, wait_until
 from probe import Refused, probe
 from test_accuracy import DEVICE, allowance, assert_follows, tiny_case
@@ -156,6 +156,29 @@ def test_stacked_experts_keep_their_zero_points_and_their_order_of_inputs(tmp_pa
         )
         with Server(model, server_config("cpu", ["both"], blocks=8)) as server:
             reply = server.generate("one two three", max_tokens=24, seed=0, logprobs=0)
+        replies.append((reply["token_ids"], reply["logprobs"]))
+    assert replies[0] == replies[1] and len(set(replies[0][0])) > 1
+
+
+def test_gemma_gives_the_same_bits_with_its_experts_under_moe(tmp_path):
+    """The settings name the experts too, as the only modules that are quantised."""
+    replies = []
+    for scope in [".experts.", ".moe.experts."]:
+
+        def rename(tensors, scope=scope):
+            for name in list(tensors):
+                tensors[name.replace(".experts.", scope)] = tensors.pop(name)
+
+        config = q.compressed_tensors("pack-quantized", num_bits=4, group_size=32)
+        config["config_groups"]["group_0"]["targets"] = [rf"re:.*\d{re.escape(scope)}.*"]
+        format = q.Format({rf"experts.*{q.LAYERS}": q.symmetric_int4(32)}, config)
+        sizes = GEMMA4_EXPERTS | {"moe_intermediate_size": 96}
+        model = q.make_quantized_model(
+            tmp_path, format, damage=rename, model_type="gemma4", **sizes
+        )
+        with Server(model, server_config("cpu", ["both"], blocks=8)) as server:
+            reply = server.generate("one two three", max_tokens=24, seed=0, logprobs=0)
+            assert "has no place for" not in server.log()
         replies.append((reply["token_ids"], reply["logprobs"]))
     assert replies[0] == replies[1] and len(set(replies[0][0])) > 1
 
