@@ -53,6 +53,15 @@ def test_a_profile_still_predicts_the_steps_that_it_timed(release, tmp_path):
     profile = json.loads((release / "profile.json").read_text())
     sizes = {key: profile["model"][name] for key, name in SHAPE_KEYS.items()}
     config = {"model_type": "llama", "torch_dtype": "float16", **sizes}
+    if chosen := profile["model"].get("experts_per_token"):
+        config |= {
+            "model_type": "mixtral",
+            "num_local_experts": profile["model"]["experts"],
+            "num_experts_per_tok": chosen,
+            "intermediate_size": sizes["intermediate_size"] // chosen,
+        }
+    if profile["model"].get("quantized_bits") == 8:
+        config["quantization_config"] = {"quant_method": "fp8"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = [
         "--profile",
