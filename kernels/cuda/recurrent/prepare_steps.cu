@@ -13,6 +13,7 @@ namespace {
 using namespace recurrent;
 
 constexpr int MOST_THREADS = (VALUE + ST_RECURRENT_MOST_GROUP + 1) * WARP;
+constexpr int BLOCKS = ARCHITECTURE == 75 ? 1 : 2; /* Turing has no room for two. */
 
 /* A copy of a tail in shared memory. The new tokens' inputs follow the stored ones. */
 struct Tail {
@@ -146,8 +147,8 @@ struct Block {
 /* It reads the tail while the kernel before it still runs. */
 template <st_dtype TYPE>
 __global__ __launch_bounds__(MOST_THREADS,
-                             2) void prepare_step(const __grid_constant__ Recurrence r,
-                                                  const __grid_constant__ Tail tail) {
+                             BLOCKS) void prepare_step(const __grid_constant__ Recurrence r,
+                                                       const __grid_constant__ Tail tail) {
     extern __shared__ __align__(16) uint32_t words[];
     start_next_kernel();
     Block block = {r, tail, r.sequences[blockIdx.y], words, 0};
