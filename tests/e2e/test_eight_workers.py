@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PATIENT, Server, wait_until, workers
+from harness import PATIENT, Server, in_parallel, wait_until, workers
 from tiny_model import make_tiny_model
 
 DEVICE = {"cuda": "cuda:0", "cpu": "cpu"}.get(os.environ.get("ST_TEST_DEVICE", ""))
@@ -57,13 +57,16 @@ def test_no_request_is_lost_and_no_healthy_worker_restarts(tmp_path, kind):
         alone = [generate(server, seed) for seed in range(40)]
     routes, stop = [], threading.Event()
 
+    def ask(seed):
+        reply = generate(server, seed % len(alone))
+        assert_equal_within_rounding(reply, alone[seed % len(alone)])
+        routes.append((reply["workers"]["prefill"], reply["workers"]["decode"]))
+
     def be_a_client(first):
         for seed in itertools.count(first):
             if stop.is_set():
                 return
-            reply = generate(server, seed % len(alone))
-            assert_equal_within_rounding(reply, alone[seed % len(alone)])
-            routes.append((reply["workers"]["prefill"], reply["workers"]["decode"]))
+            ask(seed)
 
     def serve_until(restarts):
         """Until those restarts are over, and blocks have since crossed all sixteen links."""
@@ -73,9 +76,14 @@ def test_no_request_is_lost_and_no_healthy_worker_restarts(tmp_path, kind):
             seen = [(w["state"], w["restarts"]) for w in server.status()["workers"]]
             return seen == [("ready", count) for count in restarts]
 
+        def has_used_every_link():
+            """It takes a burst to reach the last prefill workers, since the first idle one wins."""
+            in_parallel(ask, random.Random(len(routes)).sample(range(len(alone)), CLIENTS))
+            return is_whole() and len({r for r in routes[first:] if r[0] != r[1]}) == 16
+
         wait_until(is_whole, what=f"restarts {restarts}")
         first = len(routes)
-        wait_until(lambda: is_whole() and len({r for r in routes[first:] if r[0] != r[1]}) == 16)
+        wait_until(has_used_every_link)
 
     pools = workers(*["prefill"] * 4, *["decode"] * 4, device=DEVICE)
     with Server(model, SETTINGS | {"workers": pools}) as server:
