@@ -4,8 +4,8 @@
 
 namespace st::sm90 {
 
-CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
-                       std::initializer_list<Axis> axes) {
+static CUtensorMap encode_map(Device *device, const void *base, uint64_t columns,
+                              std::initializer_list<Axis> axes, CUtensorMapL2promotion promotion) {
     static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
         dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
     cuuint64_t sizes[5] = {columns}, stride_bytes[4] = {};
@@ -15,13 +15,11 @@ CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
         sizes[rank] = axis.size;
         box[rank++] = axis.box;
     }
-    // Promotion to 256 bytes makes a step that streams weights 1% to 2% slower.
     CUtensorMap map = {};
     CUresult status =
         encode ? encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void *>(base), sizes,
                         stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+                        CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
                : CUDA_ERROR_NOT_FOUND;
     if (status != CUDA_SUCCESS) {
         st_error error;
@@ -30,6 +28,15 @@ CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
         fail(device, error);
     }
     return map;
+}
+
+CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
+                       std::initializer_list<Axis> axes) {
+    return encode_map(device, base, columns, axes, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+}
+
+CUtensorMap streaming_map(Device *device, const void *base, uint64_t columns, Axis rows) {
+    return encode_map(device, base, columns, {rows}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 } // namespace st::sm90

@@ -20,6 +20,10 @@ struct Axis {
 CUtensorMap tensor_map(Device *device, const void *base, uint64_t columns,
                        std::initializer_list<Axis> axes);
 
+/* The same, but L2 fetches 128 bytes at a time and not 256. On an H100 that makes the experts'
+ * persistent blocks 1% faster, and a dense model's step up to 5% slower. */
+CUtensorMap streaming_map(Device *device, const void *base, uint64_t columns, Axis rows);
+
 /* From a view's start to the end of its last pair. Other groups' pairs may lie between its own. */
 inline uint64_t cache_bytes(const st_kv_cache &cache) {
     return st_kv_pair_offset(&cache, cache.blocks - 1, cache.layers - 1, cache.kv_heads - 1) +

@@ -214,6 +214,9 @@ void coded_stream(Device *device, const Epilogue &epilogue, const uint16_t *in, 
     dim3 tiles = plan(device, &problem, epilogue, codes, rows, groups, codes.inputs);
     problem.in = in;
     problem.in_pieces = codes.inputs / 8;
+    uint64_t row_elements = codes.row_bytes / sizeof(uint16_t);
+    problem.codes_map =
+        streaming_map(device, codes.data, row_elements, {codes.features, row_elements, HALF});
     CodingShape shape = shape_of(codes.coding);
     uint32_t in_bytes = groups.tile_rows * shape.step_columns() * sizeof *in;
     uint32_t scale_bytes = FEATURES * shape.step_scale_bytes();
