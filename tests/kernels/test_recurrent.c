@@ -421,8 +421,8 @@ BOTH_TIERS(recurrent_decoding_briefly)
 
 static void recurrent_large(rig *r) {
     check_case(r, (recurrent_case){{16, 48, 128, 128, 4}, 10, 2, 200, 1, .decodes = false});
-    check_case(r, (recurrent_case){{16, 32, 128, 128, 4}, 5, 3, 40, 1, .decodes = true});
     check_case(r, (recurrent_case){{1, 2, 128, 128, 4}, 5, 1, 8200, 1, .decodes = false});
+    check_case(r, (recurrent_case){{16, 32, 128, 128, 4}, 5, 3, 40, 1, .decodes = true});
 }
 BOTH_TIERS(recurrent_large)
 
